@@ -1,0 +1,15 @@
+"""Turns any Python value into one frame, and back, without copying its large buffers.
+
+    value -> pickler.py -> builder.py -> serialized.py -> store -> reader.py -> value
+                 |
+                 +- for_numpy.py, for_torch.py, ...: imported when a value of that library is met
+
+Stored pickles name the functions that rebuild values, so those names are part of the format
+(docs/formats/values.md).
+"""
+
+from pyobjstore._codecs.pickler import Pickler, register_type
+from pyobjstore._codecs.reader import deserialize
+from pyobjstore._codecs.serialized import Serialized, serialize
+
+__all__ = ["Pickler", "Serialized", "deserialize", "register_type", "serialize"]

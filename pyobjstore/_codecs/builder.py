@@ -1,0 +1,81 @@
+"""Collects what goes into one frame while a value is pickled. Nothing large is copied here."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from pickle import PickleBuffer
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from pyobjstore._frames import ALIGNMENT
+
+Reduction = tuple[Any, ...]
+Reducer = Callable[["FrameBuilder", Any], Any]
+Fill = Callable[[NDArray[np.uint8]], None]
+
+PADDING = [bytes(count) for count in range(ALIGNMENT)]
+
+
+class FrameBuilder:
+    """The pickle stream, and the layout of the data area that follows it."""
+
+    def __init__(self, put: Callable[[Any], Any] | None) -> None:
+        self.put = put
+        self.stream: list[Any] = []
+        # The pickler's "file". Large bytes objects arrive in it as they are, uncopied.
+        self.write = self.stream.append
+        self.data_nbytes = 0
+        self.offsets: list[int] = []
+        self.buffers: list[Any] = []
+        self.fills: list[tuple[int, int, Fill]] = []
+        self.pickle_buffers: list[int] = []
+        self.refs: dict[Any, int] = {}
+        # What a codec keeps for the length of one value, by codec.
+        self.scratch: dict[str, Any] = {}
+        # Layouts that can be settled only once the whole value was seen. Results go in the header.
+        self.planners: dict[str, Callable[[FrameBuilder], Any]] = {}
+        # An error of the value's data source, which is no fault of pickling and passes unchanged.
+        self.source_error: BaseException | None = None
+
+    def add_buffer(self, buffer: Any, nbytes: int) -> int:
+        """Place C-contiguous memory in the data area, and return its offset there."""
+        offset = self.data_nbytes
+        if nbytes:
+            self.offsets.append(offset)
+            self.buffers.append(buffer)
+            self._close_part(offset + nbytes)
+        return offset
+
+    def add_fill(self, fill: Fill, nbytes: int) -> int:
+        """Reserve bytes that `fill` writes straight into the frame, and return their offset."""
+        offset = self.data_nbytes
+        if nbytes:
+            self.fills.append((offset, nbytes, fill))
+            self._close_part(offset + nbytes)
+        return offset
+
+    def add_pickle_buffer(self, buffer: PickleBuffer) -> None:
+        """Take an out-of-band buffer from a type that speaks pickle protocol 5 itself."""
+        raw = buffer.raw()
+        self.pickle_buffers += (self.add_buffer(raw, raw.nbytes), raw.nbytes)
+
+    def _close_part(self, end: int) -> None:
+        gap = -end % ALIGNMENT
+        if gap:
+            self.offsets.append(end)
+            self.buffers.append(PADDING[gap])
+        self.data_nbytes = end + gap
+
+
+class Call:
+    """Stands in a reduction for the result of `function(*args)`, computed on loading."""
+
+    __slots__ = ("reduction",)
+
+    def __init__(self, function: Callable[..., Any], *args: Any) -> None:
+        self.reduction = (function, args)
+
+    def __reduce__(self) -> Reduction:
+        return self.reduction

@@ -1,0 +1,16 @@
+"""Copies a strided array straight into its place in a frame."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+
+def gather(source: NDArray[Any], destination: NDArray[np.uint8]) -> None:
+    """Write the items of `source` into `destination` in C order."""
+    if source.dtype.kind == "V":
+        # As opaque items, records are copied whole, padding included, and not field by field.
+        source = source.view(np.dtype((np.void, source.itemsize)))
+    np.copyto(np.ndarray(source.shape, source.dtype, destination), source)

@@ -1,0 +1,109 @@
+"""The pickler: cloudpickle, plus a reducer for each type whose buffers pickle would copy."""
+
+from __future__ import annotations
+
+import copyreg
+import importlib
+from collections.abc import Callable
+from types import FunctionType
+from typing import Any, TypeVar
+
+import cloudpickle
+
+from pyobjstore._codecs import reader
+from pyobjstore._codecs.builder import FrameBuilder, Reducer, Reduction
+from pyobjstore._frames import Handle
+from pyobjstore.errors import InvalidArgumentError
+
+T = TypeVar("T")
+
+# By the top-level package that defines a type or one of its bases. Each has find_reducer(cls).
+_CODECS = {
+    "numpy": "for_numpy",
+}
+# The C pickler writes these itself and never asks for a reducer.
+_PICKLE_NATIVE = (type(None), bool, int, float, str, bytes, bytearray, tuple, list, dict, set, frozenset)
+# The cache keeps classes alive, and a long-lived worker meets ever new ones.
+_MAX_CACHED_TYPES = 2048
+
+_registered: dict[type, tuple[Reducer, bool]] = {}
+_reducers: dict[type, Reducer | None] = {}
+
+
+class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    """What `serialize` pickles with. A subclass may override `reducer_override` and defer to this one."""
+
+    # cloudpickle's own table is a ChainMap, slow to miss in. _find_reducer covers its entries.
+    dispatch_table = copyreg.dispatch_table  # type: ignore[attr-defined]
+    builder: FrameBuilder
+
+    def reducer_override(self, obj: Any) -> Any:
+        try:
+            reducer = _reducers[type(obj)]
+        except KeyError:
+            if len(_reducers) >= _MAX_CACHED_TYPES:
+                _reducers.clear()
+            reducer = _reducers[type(obj)] = _find_reducer(type(obj))
+        if reducer is None:
+            return NotImplemented
+        if reducer is _reduce_code:
+            return super().reducer_override(obj)
+        return reducer(self.builder, obj)
+
+
+def register_type(
+    cls: type[T], encode: Callable[[T], Any], decode: Callable[[Any], T], *, subclasses: bool = False
+) -> None:
+    """Store instances of `cls` as `encode(obj)`, and rebuild them with `decode(encoded)`.
+
+    `encode` returns any storable value, whose arrays and buffers are then shared. `decode` travels
+    with the object, so only the process that puts needs to register. `pickle` itself is unaffected.
+    """
+    if not isinstance(cls, type):
+        raise InvalidArgumentError(f"register_type needs a class, not {cls!r}")
+    if cls in _PICKLE_NATIVE or cls is object or _is_stored_directly(cls):
+        raise InvalidArgumentError(f"how {cls.__name__} is stored is fixed; register a class that wraps it")
+    if not (callable(encode) and callable(decode)):
+        raise InvalidArgumentError("register_type needs two functions: encode(obj) and decode(encoded)")
+    _registered[cls] = (lambda _builder, obj: (decode, (encode(obj),)), subclasses)
+    _reducers.clear()
+
+
+def _is_stored_directly(cls: type) -> bool:
+    return issubclass(cls, Handle) or (cls.__module__, cls.__name__) == ("numpy", "ndarray")
+
+
+def _find_reducer(cls: type) -> Reducer | None:
+    if issubclass(cls, Handle):
+        return _reduce_handle
+    for base in cls.__mro__:
+        if base in _registered and (base is cls or _registered[base][1]):
+            return _registered[base][0]
+    if cls is FunctionType or issubclass(cls, type):
+        return _reduce_code
+    if cls is memoryview:
+        return _codec_reducer("numpy", cls)
+    if cls in copyreg.dispatch_table:  # type: ignore[attr-defined]
+        return None
+    if reduce := cloudpickle.Pickler.dispatch_table.get(cls):
+        return lambda _builder, obj: reduce(obj)
+    for base in cls.__mro__:
+        package = str(base.__module__).partition(".")[0]
+        if package in _CODECS:
+            return _codec_reducer(package, cls)
+    return None
+
+
+def _codec_reducer(package: str, cls: type) -> Reducer | None:
+    codec = importlib.import_module(f"{__package__}.{_CODECS[package]}")
+    reducer: Reducer | None = codec.find_reducer(cls)
+    return reducer
+
+
+def _reduce_handle(builder: FrameBuilder, ref: Handle) -> Reduction:
+    return reader.ref_at, (builder.refs.setdefault(ref, len(builder.refs)),)
+
+
+def _reduce_code(_builder: FrameBuilder, _obj: Any) -> Any:
+    """Marks functions and classes, which are cloudpickle's business."""
+    return NotImplemented

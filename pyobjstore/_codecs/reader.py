@@ -1,0 +1,100 @@
+"""Rebuilds a value on the memory of its frame."""
+
+from __future__ import annotations
+
+import pickle
+from collections.abc import Sequence
+from contextvars import ContextVar
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from pyobjstore._frames import KIND_ARRAY, KIND_PICKLE, align, read_array, unpack_head
+from pyobjstore.errors import StoreError
+
+
+class Loading:
+    """The frame that is being unpickled, as the functions named in its pickle see it."""
+
+    __slots__ = ("data", "plans", "readonly", "refs", "scratch")
+
+    def __init__(self, data: memoryview, refs: Sequence[Any], plans: dict[str, Any], readonly: bool) -> None:
+        self.data = data
+        self.refs = refs
+        self.plans = plans
+        self.readonly = readonly
+        self.scratch: dict[Any, Any] = {}
+
+
+loading: ContextVar[Loading] = ContextVar("pyobjstore.loading")
+
+
+def data_area() -> NDArray[np.uint8]:
+    """The frame's data area, as the array that numpy values are views of. It keeps the frame alive."""
+    frame = loading.get()
+    return np.frombuffer(frame.data.toreadonly() if frame.readonly else frame.data, np.uint8)
+
+
+def data_slice(offset: int, nbytes: int) -> memoryview:
+    """A writable part of the frame's data area."""
+    return _slice(loading.get().data, offset, nbytes)
+
+
+def ref_at(index: int) -> Any:
+    return loading.get().refs[index]
+
+
+def deserialize(frame: Any, refs: Sequence[Any] = (), *, readonly: bool = False) -> Any:
+    """Return the value in `frame`. Its large buffers are views of the frame, and keep it alive.
+
+    `refs` are the Refs that the frame names by index. Like any unpickling, this can run code.
+    """
+    frame = memoryview(frame)
+    kind, header, start = unpack_head(frame)
+    if kind == KIND_ARRAY:
+        array = read_array(frame)
+        if readonly:
+            array.flags.writeable = False
+        return array
+    if kind != KIND_PICKLE:
+        raise StoreError(f"this object is of kind {kind}, which needs a newer pyobjstore")
+
+    stream_nbytes, data_nbytes, ref_count, spans, plans = _check_header(header)
+    data_start = align(start + stream_nbytes)
+    if data_start + data_nbytes > len(frame):
+        raise StoreError(f"this object is truncated: {len(frame)} of {data_start + data_nbytes} bytes")
+    if ref_count > len(refs):
+        raise StoreError(f"this object holds {ref_count} Refs, but only {len(refs)} came with it")
+    data = frame[data_start : data_start + data_nbytes]
+    buffers = None
+    if spans:
+        source = data.toreadonly() if readonly else data
+        buffers = [_slice(source, *span) for span in zip(spans[::2], spans[1::2], strict=True)]
+
+    token = loading.set(Loading(data, refs, plans, readonly))
+    try:
+        return pickle.loads(frame[start : start + stream_nbytes], buffers=buffers)
+    except (pickle.UnpicklingError, EOFError) as error:
+        raise StoreError(f"this object's pickle is damaged: {error}") from error
+    finally:
+        loading.reset(token)
+
+
+def _check_header(header: Any) -> tuple[int, int, int, Sequence[int], dict[str, Any]]:
+    try:
+        stream_nbytes, data_nbytes, ref_count, spans, plans = header
+        # A bitwise or is negative if any operand is, and refuses anything but integers.
+        sound = stream_nbytes | data_nbytes | ref_count >= 0 and len(spans) % 2 == 0
+        sound = sound and isinstance(spans, (list, tuple)) and isinstance(plans, dict)
+    except (TypeError, ValueError):
+        sound = False
+    if not sound:
+        raise StoreError("this object's header is damaged")
+    return stream_nbytes, data_nbytes, ref_count, spans, plans
+
+
+def _slice(data: memoryview, offset: Any, nbytes: Any) -> memoryview:
+    if not (type(offset) is type(nbytes) is int and 0 <= offset <= offset + nbytes <= len(data)):
+        raise StoreError("this object is damaged: one of its buffers lies outside it")
+    return data[offset : offset + nbytes]

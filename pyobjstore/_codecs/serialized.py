@@ -1,0 +1,113 @@
+"""A value that is laid out as a frame but not yet copied anywhere."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from pyobjstore._codecs.builder import PADDING, FrameBuilder
+from pyobjstore._codecs.pickler import Pickler
+from pyobjstore._frames import ALIGNMENT, KIND_PICKLE, FrameWriter, pack_head
+from pyobjstore.errors import Error, SerializationError
+
+_COMPARE_BYTES = 1 << 18
+
+
+class Serialized:
+    """The frame of a value. It points at the value's buffers, so it is no snapshot of them."""
+
+    __slots__ = ("_builder", "_data_start", "_prefix", "nbytes", "refs")
+
+    def __init__(self, builder: FrameBuilder) -> None:
+        plans = {name: plan(builder) for name, plan in builder.planners.items()} if builder.planners else {}
+        stream_nbytes = sum(map(len, builder.stream))
+        header = [stream_nbytes, builder.data_nbytes, len(builder.refs), builder.pickle_buffers, plans]
+        head = pack_head(KIND_PICKLE, header)
+        padding = PADDING[-stream_nbytes % ALIGNMENT]
+        self._builder = builder
+        self._prefix = [head, *builder.stream, padding]
+        self._data_start = len(head) + stream_nbytes + len(padding)
+        self.nbytes: int = self._data_start + builder.data_nbytes
+        self.refs: list[Any] = list(builder.refs)
+
+    def tobytes(self) -> bytes:
+        """The whole frame, copied."""
+        if not self._builder.fills:
+            return b"".join(self._prefix + self._builder.buffers)
+        frame = np.empty(self.nbytes, np.uint8)
+        for offset, buffer in zip(*self._pieces(), strict=True):
+            piece = np.frombuffer(buffer, np.uint8)
+            frame[offset : offset + len(piece)] = piece
+        self._fill(frame)
+        return frame.tobytes()
+
+    def write_to(self, draft: FrameWriter) -> None:
+        """Write every byte of the frame into a draft of `nbytes` bytes."""
+        draft.write_many(*self._pieces())
+        if self._builder.fills:
+            self._fill(np.frombuffer(draft.memory, np.uint8))
+
+    def matches(self, ref: Any) -> bool:
+        """Whether the stored object has exactly these bytes and these Refs."""
+        stored = np.frombuffer(ref.frame(), np.uint8)
+        if len(stored) != self.nbytes or ref.refs() != self.refs:
+            return False
+        for offset, buffer in zip(*self._pieces(), strict=True):
+            if not _starts_with(stored[offset:], np.frombuffer(buffer, np.uint8)):
+                return False
+        for offset, nbytes, fill in self._builder.fills:
+            part = np.empty(nbytes, np.uint8)
+            fill(part)
+            if not _starts_with(stored[self._data_start + offset :], part):
+                return False
+        return True
+
+    def _pieces(self) -> tuple[list[int], list[Any]]:
+        offsets, buffers, end = [], [], 0
+        for piece in filter(None, self._prefix):
+            offsets.append(end)
+            buffers.append(piece)
+            end += len(piece)
+        return offsets + [end + offset for offset in self._builder.offsets], buffers + self._builder.buffers
+
+    def _fill(self, frame: Any) -> None:
+        data = frame[self._data_start :]
+        for offset, nbytes, fill in self._builder.fills:
+            fill(data[offset : offset + nbytes])
+
+
+def _starts_with(whole: Any, part: Any) -> bool:
+    whole = whole[: len(part)]
+    # Comparing in steps that fit the cache needs no large temporary and stops at the first difference.
+    return all(
+        whole[at : at + _COMPARE_BYTES].tobytes() == part[at : at + _COMPARE_BYTES].tobytes()
+        for at in range(0, len(part), _COMPARE_BYTES)
+    )
+
+
+def serialize(
+    obj: Any, *, pickler: type[Pickler] | None = None, put: Callable[[Any], Any] | None = None
+) -> Serialized:
+    """Lay `obj` out as a frame, without copying its large buffers or taking tickets for its Refs.
+
+    `pickler` is a subclass of `Pickler`. `put` stores the pieces of a stream as objects of their
+    own; without it, a stream is read into memory.
+    """
+    builder = FrameBuilder(put)
+    dumper = (pickler or Pickler)(builder, 5, builder.add_pickle_buffer)
+    dumper.builder = builder
+    try:
+        dumper.dump(obj)
+        return Serialized(builder)
+    except (Error, MemoryError):
+        raise
+    except Exception as error:
+        if error is builder.source_error:
+            builder.source_error = None
+            raise
+        raise SerializationError(
+            f"cannot store this {type(obj).__name__}: {type(error).__name__}: {error}. Leave out the part "
+            "that cannot be pickled, or describe its type with pyobjstore.register_type"
+        ) from error
