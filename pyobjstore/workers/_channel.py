@@ -1,0 +1,198 @@
+"""Messages between a parent and one worker.
+
+A message is one packet of a SOCK_SEQPACKET socket, so it arrives whole or not at all, whoever is
+killed or interrupted. The packet is a marshalled tuple (received, note, body):
+
+    received   how many messages the sender has read. The other end keeps a message's Refs until then
+    note       for the other end's own use, not part of the message
+    body       None (only a receipt), (frame, tokens), or the token of a stored (frame, tokens)
+    frame      the serialized value, or the token of a raw object that holds it
+"""
+
+from __future__ import annotations
+
+import marshal
+import select
+import socket
+import threading
+from collections import deque
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from pyobjstore import Ref, Serialized, deserialize, job_store, put, serialize
+
+INLINE_BYTES = 48 * 1024
+_PACKET_BYTES = 64 * 1024
+
+
+def socket_pair() -> tuple[socket.socket, socket.socket]:
+    ends = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+    for end in ends:
+        end.setblocking(True)  # whatever socket.setdefaulttimeout says
+    return ends
+
+
+def adopt_socket(descriptor: int) -> socket.socket:
+    end = socket.socket(fileno=descriptor)
+    end.setblocking(True)
+    end.set_inheritable(False)
+    return end
+
+
+def is_readable(end: socket.socket, timeout: float | None) -> bool:
+    poller = select.poll()
+    poller.register(end, select.POLLIN)
+    return bool(poller.poll(None if timeout is None else max(timeout, 0) * 1000))
+
+
+def read_packet(end: socket.socket) -> bytes:
+    """The next packet, or b"" at the end."""
+    try:
+        return end.recv(_PACKET_BYTES)
+    except ConnectionResetError:
+        # A peer that left packets unread is reported once, ahead of those that it had sent.
+        return end.recv(_PACKET_BYTES)
+
+
+class Parcel:
+    """A value in transit, captured as it was and decoded only by open(). Large ones wait in the store."""
+
+    __slots__ = ("frame", "refs")
+
+    def __init__(self, frame: bytes | Ref[Any], refs: list[Ref[Any]]) -> None:
+        self.frame = frame
+        self.refs = refs
+
+    @classmethod
+    def of(cls, serialized: Serialized) -> Parcel:
+        if serialized.nbytes <= INLINE_BYTES:
+            return cls(serialized.tobytes(), serialized.refs)
+        # The Refs stay outside the object, which would copy those of other stores into this one.
+        with job_store().create_frame(serialized.nbytes) as draft:
+            serialized.write_to(draft)
+        return cls(draft.ref, serialized.refs)
+
+    def open(self) -> Any:
+        frame = self.frame
+        return deserialize(
+            memoryview(bytearray(frame)) if isinstance(frame, bytes) else frame.frame(), self.refs
+        )
+
+    def held(self) -> list[Ref[Any]]:
+        return self.refs if isinstance(self.frame, bytes) else [self.frame, *self.refs]
+
+
+class Link:
+    """What both ends have in common: packets, receipts, and holds on what is still on its way."""
+
+    def __init__(self, end: socket.socket) -> None:
+        self.socket = end
+        self.unconfirmed: deque[tuple[int, list[Ref[Any]]]] = deque()
+        self._sent = 0
+        self._received = 0
+
+    def write(self, parcel: Parcel, note: Any = None) -> bool:
+        """Send a message, and say whether it holds any objects."""
+        held = parcel.held()
+        frame = parcel.frame if isinstance(parcel.frame, bytes) else parcel.frame.token
+        body = (frame, [ref.token for ref in parcel.refs])
+        packet = marshal.dumps((self._received, note, body))
+        if len(packet) > _PACKET_BYTES:
+            overflow = put((note, body))
+            held = [overflow, *held]
+            packet = marshal.dumps((self._received, None, overflow.token))
+        if held:
+            self.unconfirmed.append((self._sent + 1, held))
+        self.socket.send(packet, socket.MSG_NOSIGNAL)
+        self._sent += 1
+        return bool(held)
+
+    def write_receipt(self) -> None:
+        self.socket.send(marshal.dumps((self._received, None, None)), socket.MSG_NOSIGNAL)
+
+    def read(self) -> tuple[Parcel | None, Any, bool]:
+        """The next packet's message, its note, and whether its sender holds objects for it."""
+        packet = read_packet(self.socket)
+        if not packet:
+            raise EOFError("the other end of this worker's channel has closed it")
+        received, note, body = marshal.loads(packet)
+        while self.unconfirmed and self.unconfirmed[0][0] <= received:
+            self.unconfirmed.popleft()
+        if body is None:
+            return None, note, False
+        overflowed = isinstance(body, str)
+        if overflowed:
+            overflow = Ref.from_token(body)
+            if not overflow.exists():
+                raise EOFError("the sender ended while its message was on the way")
+            note, body = overflow.get()
+        frame, tokens = body
+        parcel = Parcel(
+            frame if isinstance(frame, bytes) else Ref.from_token(frame),
+            [Ref.from_token(token) for token in tokens],
+        )
+        self._received += 1
+        return parcel, note, overflowed or bool(parcel.held())
+
+
+class Channel:
+    """A worker's line to its parent."""
+
+    def __init__(self, end: socket.socket, make_note: Callable[[], Any]) -> None:
+        self._link = Link(end)
+        self._make_note = make_note
+        self._inbox: deque[Parcel] = deque()
+        self._sending = threading.RLock()
+        self._reading = threading.Condition()
+        self._has_reader = False
+
+    def send(self, message: Any) -> None:
+        """Send a value. If it cannot be serialized or stored, nothing is sent."""
+        parcel = Parcel.of(serialize(message))
+        with self._sending:
+            # Waiting for the receipt means that a crash after send() cannot lose what was sent.
+            if self._link.write(parcel, self._make_note()):
+                self._read_until(lambda: not self._link.unconfirmed)
+
+    def receive(self) -> Any:
+        """Wait for the parent's next message. Raises EOFError once the worker is dismissed."""
+        return self._next_parcel().open()
+
+    def poll(self, timeout: float | None = 0) -> bool:
+        """Whether receive() would return or raise without waiting."""
+        return bool(self._inbox) or is_readable(self._link.socket, timeout)
+
+    def __iter__(self) -> Iterator[Any]:
+        while self._has_more():
+            yield self.receive()
+
+    def _has_more(self) -> bool:
+        try:
+            self._read_until(self._inbox.__len__)
+        except EOFError:
+            return False
+        return True
+
+    def _next_parcel(self) -> Parcel:
+        self._read_until(self._inbox.__len__)
+        return self._inbox.popleft()
+
+    def _read_until(self, satisfied: Callable[[], object]) -> None:
+        """One thread at a time reads the socket, for all that are waiting."""
+        while not satisfied():
+            with self._reading:
+                if satisfied():
+                    return
+                if self._has_reader:
+                    self._reading.wait()
+                    continue
+                self._has_reader = True
+            try:
+                parcel = self._link.read()[0]
+                if parcel is not None:
+                    self._inbox.append(parcel)
+                del parcel
+            finally:
+                with self._reading:
+                    self._has_reader = False
+                    self._reading.notify_all()
