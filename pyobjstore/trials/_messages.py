@@ -1,0 +1,76 @@
+"""What the driver and a worker say to each other.
+
+    worker                          driver
+    Ready                      -->
+                               <--  Start                one for each attempt at a trial
+    Begun, Loaded              -->
+    Report, Output, ...        -->
+                               <--  Verdict              only after a Report that `waits`
+    Ended                      -->                       the worker is idle again
+"""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+from pyobjstore import Ref
+
+
+class Ready(NamedTuple):
+    pass
+
+
+class Start(NamedTuple):
+    recipe: Ref[Any]  # a Recipe
+    number: int
+    attempt: int
+    config: bytes  # see _configs.py
+    config_refs: list[Ref[Any]]
+    checkpoint: Ref[Any] | None
+    step: int  # how many reports led up to that checkpoint
+    seconds_left: float | None
+    directory: str | None  # the trial's folder, if the worker can reach it
+
+
+class Begun(NamedTuple):
+    """From here on, the worker's death is the trial's failure."""
+
+
+class Loaded(NamedTuple):
+    """The trainable is about to be called. Sent only under a time limit, whose clock it starts."""
+
+
+class Report(NamedTuple):
+    metrics: dict[str, Any] | None  # None for a checkpoint alone
+    checkpoint: Ref[Any] | None
+    waits: bool  # true with every checkpoint
+
+
+class Verdict(NamedTuple):
+    stop: bool
+
+
+class Output(NamedTuple):
+    data: bytes
+
+
+class Ended(NamedTuple):
+    reason: str  # why it was cut short, if it was
+    error: str | None  # a traceback
+
+
+class Recipe(NamedTuple):
+    """What all trials of a run have in common. It is stored once, and every attempt gets its own copy."""
+
+    trainable: Any  # from share()
+    params: dict[str, Any]
+    metric: str | None
+    stop: dict[str, float]
+    judged: bool  # every report waits for a verdict
+    checkpoint_every: int
+    interval: int  # of a Population, else 0
+
+
+def refs_in(message: object) -> list[Ref[Any]]:
+    """The Refs of a message from a worker."""
+    return [message.checkpoint] if isinstance(message, Report) and message.checkpoint is not None else []
