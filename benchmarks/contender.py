@@ -1,4 +1,4 @@
-"""Runs one contender in a process of its own. A peer's own environment imports this, so it needs no pytest."""
+"""Runs one contender in a process of its own. Peers' environments import this, and have no pytest."""
 
 import contextlib
 import importlib

@@ -1,4 +1,4 @@
-"""A pytest plugin for CI, where everything is installed: `-p tests.no_skips` turns each skip into a failure."""
+"""A pytest plugin for CI, where all is installed: `-p tests.no_skips` turns each skip into a failure."""
 
 import pytest
 
