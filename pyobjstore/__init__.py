@@ -1,0 +1,94 @@
+"""A shared-memory object store with no daemon: put a value once, and get it in any process."""
+
+import sys
+
+if sys.platform != "linux":
+    raise ImportError(
+        f"pyobjstore runs on Linux only, and this is {sys.platform}. Use a Linux container or WSL 2."
+    )
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from pyobjstore import _job, limits
+from pyobjstore._api import (
+    c_library,
+    check,
+    create,
+    delete,
+    find,
+    get,
+    get_include,
+    get_or_put,
+    job_store,
+    names,
+    put,
+    stats,
+    stores,
+    trim,
+    wait,
+)
+from pyobjstore._draft import Draft, FrameDraft
+from pyobjstore._info import ObjectInfo, Stats, StoreInfo
+from pyobjstore._ref import Ref
+from pyobjstore._store import Store
+from pyobjstore.errors import (
+    BuildError,
+    Error,
+    InvalidArgumentError,
+    NameTakenError,
+    ObjectNotFoundError,
+    ResourceError,
+    SerializationError,
+    StoreError,
+    StoreFullError,
+    WaitTimeoutError,
+    WorkerDiedError,
+)
+
+if TYPE_CHECKING:
+    from pyobjstore._codecs import Pickler, Serialized, deserialize, register_type, serialize
+    from pyobjstore._share import share
+    from pyobjstore.collective import Group
+    from pyobjstore.datasets import PackedList, SharedArray, explain, load, save
+    from pyobjstore.executor import Executor
+    from pyobjstore.registry import Registry
+    from pyobjstore.remote import serve
+
+__version__ = "0.1.0"
+
+# Imported on first use, which keeps `import pyobjstore` quick.
+_LAZY = {
+    **dict.fromkeys(["Pickler", "Serialized", "deserialize", "register_type", "serialize"], "_codecs"),
+    **dict.fromkeys(["PackedList", "SharedArray", "explain", "load", "save"], "datasets"),
+    "Executor": "executor",
+    "Group": "collective",
+    "Registry": "registry",
+    "serve": "remote",
+    "share": "_share",
+}
+
+__all__ = [
+    "BuildError", "Draft", "Error", "Executor", "FrameDraft", "Group", "InvalidArgumentError", "NameTakenError",
+    "ObjectInfo", "ObjectNotFoundError", "PackedList", "Pickler", "Ref", "Registry", "ResourceError",
+    "SerializationError", "Serialized", "SharedArray", "Stats", "Store", "StoreError", "StoreFullError",
+    "StoreInfo", "WaitTimeoutError", "WorkerDiedError", "c_library", "check", "create", "delete", "deserialize",
+    "explain", "find", "get", "get_include", "get_or_put", "job_store", "limits", "load", "names", "put",
+    "register_type", "save", "serialize", "serve", "share", "stats", "stores", "trim", "wait",
+]  # fmt: skip
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> Any:
+        if name not in _LAZY:
+            raise AttributeError(f"module 'pyobjstore' has no attribute {name!r}")
+        value = globals()[name] = getattr(importlib.import_module(f"pyobjstore.{_LAZY[name]}"), name)
+        return value
+
+
+def __dir__() -> list[str]:
+    return __all__
+
+
+# The job begins with its first import, so that this process keeps its workers' results alive.
+_job.anchor()

@@ -1,0 +1,278 @@
+"""One process's connection to one store: making it, finding it from a Ref's address, and leaving it.
+
+A connection lasts while a Store or a Ref uses it, and the job's for the life of the process.
+"""
+
+from __future__ import annotations
+
+import atexit
+import contextlib
+import itertools
+import os
+import threading
+import weakref
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+from pyobjstore import _job, _named, _procfs, _spill_folders, limits
+from pyobjstore._binding import call, ffi, lib
+from pyobjstore.errors import InvalidArgumentError, StoreError
+
+_CAPACITY_MAX = 1 << 44
+
+_connections: weakref.WeakValueDictionary[str, Connection] = weakref.WeakValueDictionary()
+_job_connection: Connection | None = None
+# Reentrant, since a signal handler or finalizer may unpickle a Ref at any point.
+_connecting = threading.RLock()
+
+
+class Address(NamedTuple):
+    """Where another process finds a store. The pid and descriptor are a hint that saves a search."""
+
+    store_id: str
+    name: str
+    pid: int
+    fd: int
+
+
+class Options(NamedTuple):
+    """What a new store is made with."""
+
+    capacity: int | str | None = None
+    spill_dir: str | os.PathLike[str] | None = None
+
+
+class Connection:
+    handle: Any = None
+
+    def __init__(self, fd: int, identity: Any, name: str, path: str) -> None:
+        self.store_id = bytes(identity.id).hex()
+        self.capacity: int = identity.capacity
+        self.spill_folder = os.fsdecode(ffi.string(identity.spill_path))
+        self.name = name
+        self.path = path
+        self._address: Address | None = None
+        opened = ffi.new("pos_store **")
+        call(lib.pos_open, fd, _process_limits(), opened)
+        self._mark = _spill_folders.mark_in_use(self.spill_folder, self.store_id)
+        self._mark_status = None if self._mark is None else os.fstat(self._mark)
+        self.handle = opened[0]
+
+    @property
+    def address(self) -> Address:
+        if self._address is None:
+            self._address = Address(
+                self.store_id, self.name, _procfs.own_pid(), lib.pos_descriptor(self.handle)
+            )
+        return self._address
+
+    def forget_address(self) -> None:
+        self._address = None
+
+    def leave_spill_folder(self) -> bool:
+        """Withdraws this process's claim on the folder. Returns whether the folder should now go."""
+        with contextlib.suppress(OSError):
+            mark, self._mark = self._mark, None
+            # The program may have closed the descriptor, and its number may be another file's by now.
+            if mark is not None and self._mark_status and os.path.samestat(os.fstat(mark), self._mark_status):
+                os.close(mark)
+            if not self.name and os.path.isdir(self.spill_folder):
+                return not _spill_folders.is_in_use(self.spill_folder, self.store_id, _procfs.own_pid())
+        return False
+
+    def __del__(self, close: Callable[[Any], None] = lib.pos_close) -> None:
+        if self.handle is None:
+            return
+        close(self.handle)
+        # At interpreter exit the modules may be gone; the next store then sweeps the folder.
+        with contextlib.suppress(Exception):
+            if self._mark is not None and self.leave_spill_folder() and not self._is_the_jobs():
+                _spill_folders.remove(self.spill_folder)
+
+    def _is_the_jobs(self) -> bool:
+        return any(
+            seen.store_id == self.store_id for seen in _procfs.stores_of(_procfs.own_pid()) if seen.job_key
+        )
+
+
+def to_job() -> Connection:
+    global _job_connection
+    with _connecting:
+        if _job_connection is None:
+            anchor = _job.anchor()
+            if not _is_formatted(anchor.fd):
+                _format(anchor.fd, anchor.store_id, Options(os.environ.get("PYOBJSTORE_CAPACITY") or None))
+            _job_connection = _connect(anchor.fd)
+            lib.pos_set_job_store(_job_connection.handle)
+        return _job_connection
+
+
+def to_private(options: Options) -> Connection:
+    memfd = _procfs.create_memfd()
+    with _closing(memfd.fd):
+        _format(memfd.fd, memfd.store_id, options)
+        return _connect(memfd.fd)
+
+
+def to_named(name: str, options: Options) -> Connection:
+    path = _named.path_of(name)
+    while (fd := _named.open_existing(path)) is None:
+        _named.create(path, lambda new: _format(new, os.urandom(12).hex(), options, os.path.dirname(path)))
+    with _closing(fd):
+        try:
+            return _connect(fd, name, path)
+        except StoreError as error:
+            raise StoreError(f"cannot open the store {name!r} at {path!r}: {error}") from None
+
+
+def to_address(address: Address) -> Connection | None:
+    """None if the store is not on this machine, or no longer exists."""
+    if connection := _connections.get(address.store_id):
+        return connection
+    if address.name:
+        path = _named.path_of(address.name)
+        for candidate in (path, _path_behind(address)):
+            if candidate and (fd := _named.open_existing(candidate)) is not None:
+                with _closing(fd):
+                    if bytes(_identify(fd).id).hex() == address.store_id:
+                        return _connect(fd, address.name, candidate)
+        return None
+    if _job.anchor().store_id == address.store_id:
+        return to_job()
+    for seen in itertools.chain([_procfs.look_at(address.pid, address.fd)], _procfs.all_stores()):
+        if seen and seen.store_id == address.store_id and (opened := _procfs.reopen(seen)):
+            with _closing(opened.fd):
+                return _connect(opened.fd)
+    return None
+
+
+def to_all() -> Iterator[Connection]:
+    """Every store of this user that has been used and can be opened."""
+    for name in _named.names():
+        with contextlib.suppress(StoreError, InvalidArgumentError):
+            if (fd := _named.open_existing(path := _named.path_of(name))) is not None:
+                with _closing(fd):
+                    yield _connect(fd, name, path)
+    visited = set()
+    for seen in _procfs.all_stores():
+        if seen.store_id not in visited and (opened := _procfs.reopen(seen)):
+            visited.add(seen.store_id)
+            with _closing(opened.fd), contextlib.suppress(StoreError):
+                yield _connect(opened.fd)
+
+
+def remove_file(connection: Connection) -> None:
+    """Frees a named store's name, unless a newer store has it by now."""
+    if connection.path and (fd := _named.open_existing(connection.path)) is not None:
+        with _closing(fd), contextlib.suppress(FileNotFoundError):
+            if bytes(_identify(fd).id).hex() == connection.store_id:
+                os.unlink(connection.path)
+
+
+def _path_behind(address: Address) -> str | None:
+    """The sender's own path to a named store, for when its PYOBJSTORE_DIR is not ours."""
+    with contextlib.suppress(OSError):
+        folder = os.path.dirname(os.readlink(f"/proc/{address.pid}/fd/{address.fd}"))
+        return os.path.join(folder, os.path.basename(_named.path_of(address.name))) if folder else None
+    return None
+
+
+@contextlib.contextmanager
+def _closing(fd: int) -> Iterator[None]:
+    try:
+        yield
+    finally:
+        os.close(fd)
+
+
+def _is_formatted(fd: int) -> bool:
+    return bool(lib.pos_identify(fd, ffi.new("pos_identity *")) != lib.POS_NOT_FOUND)
+
+
+def _identify(fd: int) -> Any:
+    if not _is_formatted(fd):
+        raise StoreError("the file is empty or is not a pyobjstore store; remove it")
+    identity = ffi.new("pos_identity *")
+    call(lib.pos_identify, fd, identity)
+    return identity
+
+
+def _connect(fd: int, name: str = "", path: str = "") -> Connection:
+    identity = _identify(fd)
+    with _connecting:
+        connection = _connections.get(bytes(identity.id).hex()) or Connection(fd, identity, name, path)
+        _connections[connection.store_id] = connection
+        return connection
+
+
+def _format(fd: int, store_id: str, options: Options, directory: str | None = None) -> None:
+    if options.capacity is None:
+        capacity = limits.memory_limit() // 2
+        if directory:
+            filesystem = os.statvfs(directory)
+            capacity = min(capacity, filesystem.f_blocks * filesystem.f_frsize * 3 // 4 or capacity)
+    else:
+        capacity = limits.parse_size(options.capacity)
+    if not 0 < capacity <= _CAPACITY_MAX:
+        raise InvalidArgumentError(
+            f"a capacity of {options.capacity!r} is outside the range of 1 byte to 16 TiB"
+        )
+    place = _spill_folders.place_of(directory) if directory else "job"
+    folder = _spill_folders.choose(options.spill_dir, store_id, place)
+    if len(os.fsencode(folder)) >= lib.POS_PATH_MAX:
+        raise InvalidArgumentError(f"the spill folder's path is too long: {folder!r} has over 1,023 bytes")
+    _spill_folders.sweep(os.path.dirname(folder), _named_place)
+    identity = {"id": list(bytes.fromhex(store_id)), "capacity": capacity, "spill_path": os.fsencode(folder)}
+    call(lib.pos_format, fd, ffi.new("pos_identity *", identity))
+
+
+def _named_place() -> tuple[str, set[str]]:
+    store_ids = set()
+    for name in _named.names():
+        try:
+            if (fd := _named.open_existing(_named.path_of(name))) is not None:
+                with _closing(fd):
+                    store_ids.add(bytes(_identify(fd).id).hex())
+        except (StoreError, InvalidArgumentError) as error:
+            # A newer release's store, say: any folder might be its own.
+            raise OSError(str(error)) from error
+    return _spill_folders.place_of(_named.directory()), store_ids
+
+
+def _process_limits() -> Any:
+    fields: dict[str, int | bytes] = {"cpus": limits.cpu_count()}
+    if cgroup := limits.memory_cgroup():
+        fields["memory_limit"] = cgroup.limit
+        fields["memory_usage_path"] = os.fsencode(cgroup.usage_path)[: lib.POS_PATH_MAX - 1]
+        fields["memory_stat_path"] = os.fsencode(cgroup.stat_path)[: lib.POS_PATH_MAX - 1]
+    return ffi.new("pos_limits *", fields)
+
+
+def _after_fork_in_child() -> None:
+    global _connecting
+    _connecting = threading.RLock()
+    for connection in list(_connections.values()):
+        connection.forget_address()
+
+
+class _Sweeper:
+    """Removes a folder when the interpreter is torn down, after every exit handler has had its objects."""
+
+    def __init__(self, folder: str) -> None:
+        import shutil
+
+        self._remove = lambda remove=shutil.rmtree: remove(folder, ignore_errors=True)
+
+    def __del__(self) -> None:
+        self._remove()
+
+
+_sweepers: list[_Sweeper] = []
+
+
+@atexit.register
+def _leave_all() -> None:
+    _sweepers.extend(_Sweeper(c.spill_folder) for c in list(_connections.values()) if c.leave_spill_folder())
+
+
+os.register_at_fork(after_in_child=_after_fork_in_child)

@@ -1,0 +1,235 @@
+"""Ref: a handle that keeps its object alive, and the way from a handle to a value."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, ClassVar, Generic, TypeVar
+
+import numpy as np
+
+from pyobjstore import _connection, _frames, _token
+from pyobjstore._binding import call, ffi, lib, retry
+from pyobjstore._connection import Connection
+from pyobjstore.errors import Error, InvalidArgumentError, ObjectNotFoundError
+from pyobjstore.limits import format_size
+
+if TYPE_CHECKING:
+    from pyobjstore._store import Store
+
+T_co = TypeVar("T_co", covariant=True)
+
+# Up to here a copy is cheaper than a mapping.
+_COPY_MAX = 256 * 1024
+
+_allocate = ffi.new_allocator(should_clear_after_alloc=False)
+_CHARS = ffi.typeof("char[]")
+_buffer = ffi.buffer
+_read = lib.pos_read
+_ndarray = np.ndarray
+
+
+class Ref(_frames.Handle, Generic[T_co]):
+    """A handle to a stored object. The object lives while a Ref to it exists anywhere."""
+
+    __slots__ = ("__weakref__", "_connection", "_id", "_layout", "_unresolved", "nbytes")
+
+    # Set by the Store module, which lies above this one.
+    _wrap_connection: ClassVar[Callable[[Connection], Store]]
+
+    def __init__(
+        self,
+        connection: Connection | None,
+        object_id: int,
+        nbytes: int,
+        layout: _frames.ArrayLayout | None = None,
+    ) -> None:
+        """Takes over a hold. Without a connection the Ref holds nothing, and `_unresolved` says what it names."""
+        self._connection = connection
+        self._id = object_id
+        self._layout = layout
+        self.nbytes = nbytes
+        """The size of the stored object."""
+
+    def __del__(self, release: Callable[[Any, int], None] = lib.pos_release) -> None:
+        if self._connection is not None:
+            release(self._connection.handle, self._id)
+
+    def get(self, *, readonly: bool = False, shared: bool = False) -> T_co:
+        """The value, as the caller's own. With `shared`, a mutable array on the store's own pages."""
+        connection = self._connection or self._resolve()
+        size = self.nbytes
+        value: Any
+        if size <= _COPY_MAX and not shared:
+            memory = _allocate(_CHARS, size + 63)
+            start = _read(connection.handle, self._id, memory, size)
+            if start < 0:
+                start = retry(start, _read, connection.handle, self._id, memory, size)
+            if (layout := self._layout) is not None and not readonly:
+                shape, dtype, offset, order = layout
+                value = _ndarray(shape, dtype, _buffer(memory), start + offset, None, order)
+                return value  # type: ignore[no-any-return]
+            frame = memoryview(_buffer(memory))[start : start + size]
+        else:
+            if shared and not self.mutable:
+                raise InvalidArgumentError("shared=True needs an object that was created with mutable=True")
+            frame = self.frame(shared=shared)
+        value = self._decode(frame, readonly)
+        return value  # type: ignore[no-any-return]
+
+    def _decode(self, frame: memoryview, readonly: bool) -> Any:
+        if (layout := _frames.array_layout(frame)) is None:
+            from pyobjstore._codecs import deserialize
+
+            return deserialize(frame, self.refs(), readonly=readonly)
+        array = _frames.read_array(frame)
+        self._layout = layout
+        if readonly:
+            array.flags.writeable = False
+        return array
+
+    def frame(self, *, shared: bool = False) -> memoryview:
+        """The object's serialized form: private and writable, or with `shared` the store's own pages."""
+        opened = ffi.new("pos_view **")
+        view = ffi.gc(opened, close_view)
+        call(lib.pos_map, self._resolve().handle, self._id, lib.POS_MAP_SHARED if shared else 0, opened)
+        return memory_of(view)
+
+    def refs(self) -> list[Ref[Any]]:
+        """The Refs inside the object, in the order by which its frame names them."""
+        connection = self._resolve()
+        count = call(lib.pos_children, connection.handle, self._id, ffi.NULL, 0)
+        if not count:
+            return []
+        ids = ffi.new("pos_id[]", count)
+        call(lib.pos_children, connection.handle, self._id, ids, count)
+        return [_hold_child(connection, child) for child in ids]
+
+    def exists(self) -> bool:
+        try:
+            self._describe()
+        except Error:
+            return False
+        return True
+
+    @property
+    def mutable(self) -> bool:
+        return bool(self._describe().is_mutable)
+
+    @property
+    def store(self) -> Store:
+        """The store that holds the object."""
+        return Ref._wrap_connection(self._resolve())
+
+    @property
+    def token(self) -> str:
+        """The handle as text. Unlike a pickle it keeps nothing alive."""
+        return _token.encode(self._as_token())
+
+    @staticmethod
+    def from_token(token: str) -> Ref[Any]:
+        """The Ref that `token` names. If the object is gone, only `get` says so."""
+        return load(token)
+
+    def _describe(self) -> Any:
+        info = ffi.new("pos_object_info *")
+        call(lib.pos_describe, self._resolve().handle, self._id, info)
+        return info
+
+    def _as_token(self, ticket: int = 0) -> _token.Token:
+        if self._connection is None:
+            return self._unresolved
+        return _token.Token(self._connection.address, self._id, self.nbytes, ticket)
+
+    def _resolve(self) -> Connection:
+        """Takes the hold that this Ref lacks, or says why it cannot."""
+        if self._connection is None:
+            token = self._unresolved
+            connection = _connection.to_address(token.address)
+            if connection is None:
+                raise ObjectNotFoundError(_explain_missing_store(token.address))
+            call(lib.pos_redeem, connection.handle, self._id, token.ticket)
+            self._connection = connection
+        return self._connection
+
+    def _key(self) -> tuple[str, int]:
+        return (self._connection or self._unresolved.address).store_id, self._id
+
+    def __eq__(self, other: object) -> bool:
+        return self._key() == other._key() if isinstance(other, Ref) else NotImplemented
+
+    def __hash__(self) -> int:
+        return hash(self._key())
+
+    def __reduce__(self) -> tuple[Callable[[str], Ref[Any]], tuple[str]]:
+        ticket = 0
+        if self._connection is not None:
+            try:
+                ticket = call(lib.pos_ticket, self._connection.handle, self._id)
+            except ObjectNotFoundError:
+                ticket = 0  # a stale Ref pickles, and stays stale
+        return load, (_token.encode(self._as_token(ticket)),)
+
+    def __copy__(self) -> Ref[T_co]:
+        return self
+
+    def __deepcopy__(self, memo: object) -> Ref[T_co]:
+        return self
+
+    def __dask_tokenize__(self) -> tuple[str, str, int]:
+        # Dask would otherwise pickle the Ref to name it, and never load that pickle.
+        return "pyobjstore.Ref", *self._key()
+
+    def __repr__(self) -> str:
+        store_id, object_id = self._key()
+        kind = f"{self._layout.dtype}{list(self._layout.shape)}, " if self._layout else ""
+        return f"<Ref {store_id[:6]}/{object_id:x}: {kind}{format_size(self.nbytes)}>"
+
+    if TYPE_CHECKING:
+        _unresolved: _token.Token
+
+
+def load(text: str) -> Ref[Any]:
+    """Unpickles a Ref. An error here would break a whole pool or queue, so errors wait for `get`."""
+    ref = _unheld(_token.decode(text))
+    try:
+        ref._resolve()
+    except (Error, OSError):
+        return ref
+    return ref
+
+
+def close_view(view: Any, close: Callable[[Any], None] = lib.pos_view_close) -> None:
+    close(view[0])
+
+
+def memory_of(view: Any) -> memoryview:
+    """A view's bytes. Whatever is built on them keeps the view open."""
+    return memoryview(_buffer(ffi.gc(view[0].data, lambda _, owner=view: None), view[0].size))
+
+
+def _unheld(token: _token.Token) -> Ref[Any]:
+    ref: Ref[Any] = Ref(None, token.object_id, token.nbytes)
+    ref._unresolved = token
+    return ref
+
+
+def _hold_child(connection: Connection, object_id: int) -> Ref[Any]:
+    try:
+        call(lib.pos_hold, connection.handle, object_id)
+        ref: Ref[Any] = Ref(connection, object_id, 0)
+        ref.nbytes = ref._describe().size
+    except ObjectNotFoundError:
+        return _unheld(_token.Token(connection.address, object_id, 0))
+    return ref
+
+
+def _explain_missing_store(address: _connection.Address) -> str:
+    if address.name:
+        return (
+            f"this Ref's store {address.name!r} was destroyed, or is on another machine or in another "
+            "PYOBJSTORE_DIR"
+        )
+    return (
+        "this Ref's store is gone: every process of the job that made it has ended. "
+        "To keep objects between runs, use a named Store or pyobjstore.save()"
+    )

@@ -1,0 +1,403 @@
+"""Store: the calls that put, name, find and delete objects."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import threading
+import time
+from collections.abc import Callable, Iterable, Sequence
+from typing import TYPE_CHECKING, Any, TypeVar, overload
+
+import numpy as np
+
+from pyobjstore import _arguments, _binding, _connection, _frames, _info, _spill_folders
+from pyobjstore._binding import call, ffi, lib, retry
+from pyobjstore._connection import Connection
+from pyobjstore._draft import Draft, FrameDraft
+from pyobjstore._ref import Ref
+from pyobjstore.errors import (
+    InvalidArgumentError,
+    NameTakenError,
+    ObjectNotFoundError,
+    StoreError,
+    WaitTimeoutError,
+)
+from pyobjstore.limits import format_size, parse_size
+
+if TYPE_CHECKING:
+    from numpy.typing import DTypeLike
+
+T = TypeVar("T")
+_Draft = TypeVar("_Draft", bound=FrameDraft)
+
+_OWN_PREFIX = ".pyobjstore/"
+# Below this, one more copy costs less than asking numpy for a pointer.
+_VIA_BYTES_MAX = 4096
+# Above this, a put is long enough for Ctrl-C to land in it, so a draft owns the object until it has a Ref.
+_ONE_CALL_MAX = 16 << 20
+_SMALL_MAX: int = lib.POS_SMALL_MAX
+_NO_OBJECT = 1  # an id of generation 0, which no object ever has
+
+_NULL = ffi.NULL
+_put = lib.pos_put
+_ndarray = np.ndarray
+_is_plain_dtype = _frames.is_plain_dtype
+_plain_array_head = _frames.plain_array_head
+
+# (store id, name, thread) for each loader that is running in this process.
+_loading: set[tuple[str, str, int]] = set()
+os.register_at_fork(after_in_child=_loading.clear)
+
+
+class Store:
+    """A store of objects in shared memory.
+
+    `Store()` is private: other processes reach it through its Refs, and it ends with the last of them.
+    `Store("name")` is shared by all programs of this user, and stays until `destroy()` or a reboot.
+    `capacity` and `spill_dir` apply when the store is made.
+    """
+
+    def __init__(
+        self,
+        name: str | None = None,
+        capacity: int | str | None = None,
+        spill_dir: str | os.PathLike[str] | None = None,
+    ) -> None:
+        options = _connection.Options(None if capacity is None else parse_size(capacity), spill_dir)
+        self._connection: Connection | None = (
+            _connection.to_private(options) if name is None else _connection.to_named(name, options)
+        )
+
+    def put(self, value: T, name: str | None = None, *, replace: bool = False) -> Ref[T]:
+        """Stores a copy of `value`. A named object lives until it is deleted."""
+        if name is None and not replace:
+            return self._put(value, _NULL)
+        naming = _arguments.naming(name, replace)
+        if not replace and getattr(value, "nbytes", 0) != 0:
+            self._refuse_taken(name)
+        return self._put(value, naming)
+
+    def _put(self, value: Any, naming: Any) -> Ref[Any]:
+        connection = self._connection or self._open()
+        if type(value) is _ndarray and _is_plain_dtype(dtype := value.dtype):
+            size = value.nbytes
+            flags = value.flags
+            if flags.forc:
+                fortran = flags.fnc
+                head, layout = _plain_array_head(dtype, value.shape, fortran)
+                # numpy will not export dates, or Fortran order, as plain bytes.
+                if size <= _VIA_BYTES_MAX:
+                    body = value.tobytes("F") if fortran else value.tobytes()
+                else:
+                    body = ffi.from_buffer(
+                        value.ravel("K").view("u1") if fortran or dtype.kind in "Mm" else value
+                    )
+                if size > _ONE_CALL_MAX:
+                    with FrameDraft(connection, len(head) + size, [], naming, False) as draft:
+                        draft.write_many([0, len(head)], [head, ffi.buffer(body)])
+                    return draft.ref
+                result = _put(connection.handle, head, layout[2], body, size, naming)
+                if result < 0:
+                    result = retry(result, _put, connection.handle, head, layout[2], body, size, naming)
+                return Ref(connection, result, layout[2] + size, layout)
+        return self._put_serialized(connection, value, naming)
+
+    def _put_serialized(self, connection: Connection, value: Any, naming: Any) -> Ref[Any]:
+        from pyobjstore._codecs import Serialized, serialize
+
+        serialized = value if isinstance(value, Serialized) else serialize(value, put=self.put)
+        size = serialized.nbytes
+        if size <= _SMALL_MAX and not serialized.refs:
+            return Ref(
+                connection, call(_put, connection.handle, serialized.tobytes(), size, _NULL, 0, naming), size
+            )
+        with self._draft(FrameDraft, size, serialized.refs, naming, False) as draft:
+            serialized.write_to(draft)
+        return draft.ref
+
+    @overload
+    def get(self, key: Ref[T], timeout: float | None = 0, *, readonly: bool = False) -> T: ...
+    @overload
+    def get(self, key: str, timeout: float | None = 0, *, readonly: bool = False) -> Any: ...
+    @overload
+    def get(
+        self, key: Sequence[Ref[Any] | str], timeout: float | None = 0, *, readonly: bool = False
+    ) -> list[Any]: ...
+    def get(self, key: Any, timeout: float | None = 0, *, readonly: bool = False) -> Any:
+        """The value of a Ref or name, as the caller's own; a list for a list.
+
+        `timeout` is how long to wait for names, in all: 0 fails at once and None waits for ever.
+        """
+        if self._connection is None:
+            self._open()
+        if isinstance(key, Ref):
+            return key.get(readonly=readonly)
+        if isinstance(key, str):
+            return self.find(key, timeout).get(readonly=readonly)
+        if not isinstance(key, (list, tuple)):
+            raise InvalidArgumentError(f"get takes a Ref, a name or a list of them, not {type(key).__name__}")
+        started = time.monotonic()
+        # Never quite 0, which would mean "do not wait" and raise another error.
+        return [
+            self.get(item, timeout and max(timeout - (time.monotonic() - started), 1e-9), readonly=readonly)
+            for item in key
+        ]
+
+    def find(self, name: str, timeout: float | None = 0) -> Ref[Any]:
+        """The Ref of the object that has this name now."""
+        connection = self._open()
+        encoded = _arguments.encode_name(name)
+        size = ffi.new("uint64_t *")
+        found = lib.pos_find(connection.handle, encoded, 0, size)
+        if found < 0:
+            found = _binding.wait(
+                lambda seconds: lib.pos_find(connection.handle, encoded, seconds, size), timeout
+            )
+        if found is not None:
+            return Ref(connection, found, size[0])
+        if timeout:
+            raise WaitTimeoutError(f"no object was named {name!r} within {timeout:.3g} s")
+        raise ObjectNotFoundError(
+            f"no object is named {name!r}: names() lists the names, and timeout= waits for one"
+        )
+
+    def names(self, prefix: str = "") -> list[str]:
+        """The names that start with `prefix`, sorted."""
+        with_own = prefix.startswith(_OWN_PREFIX[:-1])
+        found = _info.names_in(self._open())
+        return sorted(
+            n for n in found if n.startswith(prefix) and (with_own or not n.startswith(_OWN_PREFIX))
+        )
+
+    def wait(self, names: Iterable[str], count: int = 1, timeout: float | None = None) -> list[str]:
+        """Those of `names` that exist, once `count` of them do."""
+        connection = self._open()
+        distinct = list(dict.fromkeys([names] if isinstance(names, str) else names))
+        kept = [ffi.new("char[]", _arguments.encode_name(name)) for name in distinct]
+        if not isinstance(count, (int, np.integer)) or not 0 <= count <= len(distinct):
+            raise InvalidArgumentError(f"cannot wait for {count!r} of {len(distinct)} different names")
+        pointers, present = ffi.new("char *[]", kept), ffi.new("char[]", len(kept))
+        outcome = _binding.wait(
+            lambda seconds: lib.pos_wait(connection.handle, pointers, len(kept), count, seconds, present),
+            timeout,
+        )
+        ready = [name for name, flag in zip(distinct, ffi.unpack(present, len(kept)), strict=True) if flag]
+        if outcome is None:
+            missing = sorted(set(distinct).difference(ready))
+            raise WaitTimeoutError(
+                f"only {len(ready)} of the {count} names wanted existed after {timeout:g} s; missing: {missing[:10]}"
+            )
+        return ready
+
+    def get_or_put(
+        self, name: str, load: Callable[[], T], version: object = None, *, timeout: float | None = None
+    ) -> Ref[T]:
+        """The Ref of this version of the named object. Of any number of racing callers, one calls `load`."""
+        connection = self._open()
+        encoded, digest = _arguments.encode_name(name), _arguments.version_digest(version)
+        if not callable(load):
+            raise InvalidArgumentError(
+                f"get_or_put needs a function that loads the value, not {type(load).__name__}"
+            )
+        loader = (connection.store_id, name, threading.get_ident())
+        if loader in _loading:
+            raise InvalidArgumentError(
+                f"the loader of {name!r} asks for {name!r} itself, and would wait for ever"
+            )
+        size = ffi.new("uint64_t *")
+        found = -1
+
+        def claim(seconds: float) -> int:
+            nonlocal found
+            found = lib.pos_claim(connection.handle, encoded, digest, seconds, size)
+            return found
+
+        try:
+            if _binding.wait(claim, timeout) is None:
+                raise WaitTimeoutError(f"another caller was still loading {name!r} after {timeout:g} s")
+            if found:
+                return Ref(connection, found, size[0])
+            _loading.add(loader)
+            return self._put(load(), _arguments.naming(name, True, digest))
+        finally:
+            if found == 0:
+                _loading.discard(loader)
+                with contextlib.suppress(StoreError):
+                    call(lib.pos_unclaim, connection.handle, encoded)
+
+    def create(
+        self,
+        shape: int | Sequence[int],
+        dtype: DTypeLike = "float64",
+        name: str | None = None,
+        *,
+        replace: bool = False,
+        mutable: bool = False,
+    ) -> Draft:
+        """An array of zeros to fill in place. Use it in a `with` block, then take its `ref`."""
+        lengths, checked, size = _arguments.array_form(shape, dtype)
+        head = _frames.array_head(checked, lengths, False)
+        draft = self._draft(Draft, len(head) + size, (), self._naming(name, replace), mutable)
+        draft.write(0, head)
+        return draft
+
+    def create_frame(
+        self,
+        nbytes: int,
+        refs: Sequence[Ref[Any]] = (),
+        name: str | None = None,
+        *,
+        replace: bool = False,
+        mutable: bool = False,
+    ) -> FrameDraft:
+        """An object to be written in its serialized form, as `Ref.frame` and `Ref.refs` give it."""
+        if not 0 < (size := parse_size(nbytes)) <= _arguments.OBJECT_SIZE_MAX:
+            raise InvalidArgumentError(
+                f"an object of {size:,} bytes is outside the range of 1 byte to 64 TiB"
+            )
+        return self._draft(FrameDraft, size, refs, self._naming(name, replace), mutable)
+
+    def delete(self, key: Ref[Any] | str) -> None:
+        """Ends an object now, whatever still refers to it. Values already taken from it stay valid."""
+        self._open()
+        ref = key if isinstance(key, Ref) else self.find(key)
+        call(lib.pos_delete, ref._resolve().handle, ref._id)
+
+    def stats(self) -> _info.Stats:
+        return _info.stats_of(self._open())
+
+    def objects(self) -> list[_info.ObjectInfo]:
+        return list(_info.objects_in(self._open()))
+
+    def info(self) -> _info.StoreInfo:
+        opened = self._open()
+        return _info.StoreInfo(
+            opened.store_id, opened.name or None, opened.path or None, opened.capacity, opened.spill_folder
+        )
+
+    def check(self) -> None:
+        """Verifies every invariant of the store, and raises StoreError if one is broken."""
+        call(lib.pos_check, self._open().handle)
+
+    def trim(self) -> None:
+        """Gives freed memory back to the system now."""
+        call(lib.pos_trim, self._open().handle)
+
+    @property
+    def session(self) -> int:
+        """This process's identity in the store."""
+        return call(lib.pos_session, self._open().handle)
+
+    def session_alive(self, session: int) -> bool:
+        return bool(lib.pos_session_alive(self._open().handle, session))
+
+    def close(self) -> None:
+        """Ends the use of this Store. Refs and values from it stay valid."""
+        self._connection = None
+
+    def destroy(self) -> None:
+        """Deletes every object, and the store itself, for all processes. Values already taken stay valid."""
+        connection = self._open()
+        if connection.handle == lib.pos_job_store():
+            raise StoreError("the job's store cannot be destroyed: it ends with the job's last process")
+        _connection.remove_file(connection)
+        call(lib.pos_destroy, connection.handle)
+        _spill_folders.remove(connection.spill_folder)
+        self.close()
+
+    def __enter__(self) -> Store:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def __reduce__(self) -> tuple[Callable[..., Store], tuple[Any, ...]]:
+        return _reopen, tuple(self._open().address)
+
+    def __repr__(self) -> str:
+        if self._connection is None:
+            return "<Store: closed>"
+        label = repr(self._connection.name) if self._connection.name else self._connection.store_id[:6]
+        try:
+            stats = self.stats()
+        except StoreError:
+            return f"<Store {label}: destroyed>"
+        return (
+            f"<Store {label}: {stats.objects} objects, {format_size(stats.used_bytes)} of "
+            f"{format_size(stats.capacity)} in memory, {format_size(stats.spilled_bytes)} on disk>"
+        )
+
+    def _open(self) -> Connection:
+        if self._connection is None:
+            raise StoreError("this Store is closed: open it again, or use the Refs that you took from it")
+        return self._connection
+
+    def _naming(self, name: str | None, replace: bool) -> Any:
+        naming = _arguments.naming(name, replace)
+        if not replace:
+            self._refuse_taken(name)
+        return naming
+
+    def _refuse_taken(self, name: str | None) -> None:
+        """Fails before the work rather than after it. Sealing checks again."""
+        if name is not None:
+            with contextlib.suppress(ObjectNotFoundError):
+                self.find(name)
+                raise NameTakenError(
+                    f"an object is already named {name!r}: pass replace=True, or delete it first"
+                )
+
+    def _draft(
+        self, kind: type[_Draft], size: int, refs: Sequence[Any], naming: Any, mutable: bool
+    ) -> _Draft:
+        copies: dict[Ref[Any], Ref[Any] | None] = {}
+        children = [self._adopt(ref, copies) for ref in refs]
+        return kind(
+            self._open(), size, [child._id if child else _NO_OBJECT for child in children], naming, mutable
+        )
+
+    def _adopt(self, ref: Ref[Any], copies: dict[Ref[Any], Ref[Any] | None]) -> Ref[Any] | None:
+        """`ref`, or for another store's object a copy here, since this store may outlive that one."""
+        connection = self._open()
+        if ref._key()[0] == connection.store_id:
+            return ref
+        pending = [ref]
+        while pending:
+            source = pending[-1]
+            if source in copies:
+                pending.pop()
+            elif source._key()[0] == connection.store_id:
+                copies[source] = source
+            elif not source.exists():
+                copies[source] = None
+            elif missing := [child for child in source.refs() if child not in copies]:
+                pending += missing
+            elif source.mutable:
+                raise InvalidArgumentError(
+                    "a SharedArray cannot go into another store, where it would no longer be shared: put a copy of "
+                    "its array instead"
+                )
+            else:
+                ids = [copy._id if (copy := copies[child]) else _NO_OBJECT for child in source.refs()]
+                with FrameDraft(connection, source.nbytes, ids, _NULL, False) as draft:
+                    draft.write(0, source.frame())
+                copies[source] = draft.ref
+        return copies[ref]
+
+
+def wrap(connection: Connection) -> Store:
+    store = Store.__new__(Store)
+    store._connection = connection
+    return store
+
+
+def _reopen(*address: Any) -> Store:
+    if connection := _connection.to_address(_connection.Address(*address)):
+        return wrap(connection)
+    store = Store.__new__(Store)
+    store.close()
+    return store
+
+
+Ref._wrap_connection = wrap

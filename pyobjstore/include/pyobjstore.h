@@ -1,0 +1,208 @@
+/* The store's public C interface. An op starts from pos_job_store() and the two pos_array_* calls.
+ *
+ * Every call is thread-safe, and none prints or aborts. A call that fails returns a negative
+ * pos_status, has changed nothing, and leaves its reason in pos_error_message(). After POS_BUSY or
+ * POS_NOTICE, make the same call again. Names are UTF-8 and end with NUL.
+ *
+ * A *hold* keeps an object alive; a *view* keeps its bytes in place. Both end with their process. */
+#ifndef PYOBJSTORE_H
+#define PYOBJSTORE_H
+
+#include <stddef.h>
+#include <stdint.h>
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+#pragma GCC visibility push(default)
+/* begin declarations */
+
+#define POS_NAME_MAX 255
+#define POS_PATH_MAX 1024
+#define POS_SMALL_MAX 16384
+#define POS_DIMENSIONS_MAX 64
+
+typedef enum {
+    POS_OK = 0,
+    POS_NOT_FOUND = -1,
+    POS_NAME_TAKEN = -2,
+    POS_FULL = -3,    /* the disk is full, or a stated limit is reached */
+    POS_TIMEOUT = -4,
+    POS_BUSY = -5,    /* another process has had the lock for 50 ms; the message names it */
+    POS_NOTICE = -6,  /* the message is worth logging */
+    POS_INVALID = -7, /* a bad argument */
+    POS_BROKEN = -8,  /* the store is destroyed, damaged, foreign or newer */
+    POS_SYSTEM = -9   /* a system call failed */
+} pos_status;
+
+/* Positive, and never used twice in one store. Calls that return one return a pos_status on failure. */
+typedef int64_t pos_id;
+typedef struct pos_store pos_store;
+
+/* Why this thread's last call failed. */
+const char *pos_error_message(void);
+
+/* ---- Views ---- */
+
+typedef struct {
+    void *data; /* 64-byte aligned */
+    uint64_t size;
+    pos_id id;
+} pos_view;
+
+#define POS_MAP_SHARED 1 /* the store's own pages; write only to a POS_MUTABLE object */
+
+/* The object's bytes, as the caller's own: copied if small, else mapped copy-on-write. */
+pos_status pos_map(pos_store *store, pos_id id, unsigned flags, pos_view **view);
+/* Ends a view or a draft, and discards a draft that is not sealed. Accepts NULL. */
+void pos_view_close(pos_view *view);
+/* Copies the object's first `size` bytes to the first multiple of 64 in `buffer`, which has
+ * `size` + 63 bytes. Returns where in `buffer` they start. */
+int pos_read(pos_store *store, pos_id id, char *buffer, uint64_t size);
+
+/* ---- Making objects ---- */
+
+#define POS_MUTABLE 1 /* pos_create: processes will write to it through shared views */
+
+typedef struct {
+    const char *name;
+    int replace;      /* take the name from the object that has it */
+    uint64_t version; /* what pos_claim compares */
+} pos_naming;
+
+/* A draft: an object that only its maker sees. It will hold `children` for as long as it lives. */
+pos_status pos_create(pos_store *store, uint64_t size, unsigned flags, const pos_id *children,
+                      size_t child_count, pos_view **draft);
+/* Copies `count` buffers, in ascending order of offset, into a draft. Uses every allowed core. */
+pos_status pos_write(pos_view *draft, const uint64_t *offsets, char *const *sources,
+                     const uint64_t *sizes, size_t count);
+/* Sets draft->data, for filling in place. Whatever lies past the last pos_write reads as zeros. */
+pos_status pos_expose(pos_view *draft);
+/* Publishes a draft and gives the caller a hold. `naming` may be NULL. From here on, writes through
+ * draft->data stay in this process. The caller still closes the draft. */
+pos_id pos_seal(pos_view *draft, const pos_naming *naming);
+/* Abandons a draft. draft->data stays usable, with any content, until the draft is closed. */
+void pos_discard(pos_view *draft);
+/* Creates, writes and seals head + body. The caller gets a hold. */
+pos_id pos_put(pos_store *store, const char *head, uint64_t head_size, const char *body,
+               uint64_t body_size, const pos_naming *naming);
+
+/* ---- Arrays, in the form that Python's put and get use. These two retry POS_BUSY themselves. ---- */
+
+typedef struct {
+    char dtype[32]; /* numpy's dtype.str, such as "<f4" */
+    int fortran_order;
+    int dimensions;
+    uint64_t shape[POS_DIMENSIONS_MAX];
+    void *data;
+    uint64_t size; /* of data, in bytes */
+} pos_array;
+
+/* Stores a copy of the array. The caller gets a hold. */
+pos_id pos_array_put(pos_store *store, const pos_array *array, const pos_naming *naming);
+/* Waits for a named array. array->data is valid until the caller closes `view`. */
+pos_status pos_array_get(pos_store *store, const char *name, double timeout_seconds,
+                         pos_array *array, pos_view **view);
+/* Describes the array in a frame; POS_INVALID if the frame holds anything else. */
+pos_status pos_array_parse(void *frame, uint64_t frame_size, pos_array *array);
+
+/* ---- Lifetime ---- */
+
+pos_status pos_hold(pos_store *store, pos_id id);
+void pos_release(pos_store *store, pos_id id);
+/* A ticket keeps an object alive, whatever process dies, until it is redeemed. */
+pos_id pos_ticket(pos_store *store, pos_id id);
+/* Takes a hold, and uses the ticket up if nobody has yet. */
+pos_status pos_redeem(pos_store *store, pos_id id, pos_id ticket);
+/* Ends the object for everyone. Views of it stay valid. */
+pos_status pos_delete(pos_store *store, pos_id id);
+
+/* ---- Names. A negative timeout waits for ever. ---- */
+
+/* Waits for the name, gives the caller a hold, and sets `size`. */
+pos_id pos_find(pos_store *store, const char *name, double timeout_seconds, uint64_t *size);
+/* Like pos_find for this version of the object, except that it returns 0 to the one caller that
+ * must now make it. That caller calls pos_unclaim when it has, or has failed to. */
+pos_id pos_claim(pos_store *store, const char *name, uint64_t version, double timeout_seconds,
+                 uint64_t *size);
+pos_status pos_unclaim(pos_store *store, const char *name);
+/* Waits until `wanted` of the names exist, then marks those that do in `present`. */
+pos_status pos_wait(pos_store *store, char *const *names, size_t count, size_t wanted,
+                    double timeout_seconds, char *present);
+/* Writes names, each ended by NUL, and returns their total length: 0 when no more are left.
+ * Start with *cursor = 0. */
+int pos_list_names(pos_store *store, uint32_t *cursor, char *buffer, int buffer_size);
+
+/* ---- Looking inside ---- */
+
+typedef struct {
+    pos_id id;
+    uint64_t size;
+    uint32_t holders, viewers; /* processes */
+    uint32_t tickets, parents, children;
+    int is_draft, is_ended, is_spilled, is_mutable;
+    char name[256];
+} pos_object_info;
+
+typedef struct {
+    uint64_t objects, names, processes;
+    uint64_t used_bytes, warm_bytes, warm_limit, capacity;
+    uint64_t spilled_objects, spilled_bytes;
+    uint64_t tickets, stranded_objects, stranded_bytes; /* stranded: kept by tickets alone */
+    uint64_t recoveries;
+} pos_stats;
+
+pos_status pos_describe(pos_store *store, pos_id id, pos_object_info *info);
+/* Each returns how many entries it wrote. For pos_list, start with *cursor = 0 and stop at 0. */
+int pos_list(pos_store *store, uint32_t *cursor, pos_object_info *infos, int capacity);
+int pos_children(pos_store *store, pos_id id, pos_id *children, int capacity);
+int pos_holder_pids(pos_store *store, pos_id id, int32_t *pids, int capacity);
+pos_status pos_get_stats(pos_store *store, pos_stats *stats);
+/* Verifies every invariant; POS_BROKEN names the first that fails. */
+pos_status pos_check(pos_store *store);
+/* Gives all freed memory back to the system. */
+pos_status pos_trim(pos_store *store);
+
+/* A session is one process's stay in a store. A session that has ended never lives again. */
+int64_t pos_session(pos_store *store);
+int pos_session_alive(pos_store *store, int64_t session);
+
+/* ---- Stores ---- */
+
+typedef struct {
+    uint8_t id[12];
+    uint64_t capacity;
+    char spill_path[POS_PATH_MAX]; /* a folder of this store's own, made at the first spill */
+} pos_identity;
+
+/* What this process may use. */
+typedef struct {
+    uint32_t cpus;
+    uint64_t memory_limit;                 /* of the tightest cgroup, or 0 */
+    char memory_usage_path[POS_PATH_MAX];  /* that cgroup's usage file */
+    char memory_stat_path[POS_PATH_MAX];
+} pos_limits;
+
+/* Makes an empty file a store. Does nothing if another process got there first. */
+pos_status pos_format(int fd, const pos_identity *identity);
+/* Reads a store's identity without joining it. POS_NOT_FOUND if the file is not formatted yet. */
+pos_status pos_identify(int fd, pos_identity *identity);
+/* Joins a store. The caller keeps `fd`. */
+pos_status pos_open(int fd, const pos_limits *limits, pos_store **store);
+/* The store stays joined until its last hold and view in this process have ended too. */
+void pos_close(pos_store *store);
+/* Deletes every object and refuses all later calls, in every process. */
+pos_status pos_destroy(pos_store *store);
+/* The descriptor through which other processes can reach the store, or -1. */
+int pos_descriptor(pos_store *store);
+
+/* The store behind Python's put and get; NULL until Python has opened it. */
+pos_store *pos_job_store(void);
+void pos_set_job_store(pos_store *store);
+
+/* end declarations */
+#pragma GCC visibility pop
+#ifdef __cplusplus
+}
+#endif
+#endif
