@@ -17,7 +17,7 @@ import socket
 import threading
 from collections import deque
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 from pyobjstore import Ref, Serialized, deserialize, job_store, put, serialize
 
@@ -45,13 +45,11 @@ def is_readable(end: socket.socket, timeout: float | None) -> bool:
     return bool(poller.poll(None if timeout is None else max(timeout, 0) * 1000))
 
 
-def read_packet(end: socket.socket) -> bytes:
-    """The next packet, or b"" at the end."""
-    try:
-        return end.recv(_PACKET_BYTES)
-    except ConnectionResetError:
-        # A peer that left packets unread is reported once, ahead of those that it had sent.
-        return end.recv(_PACKET_BYTES)
+class _StoredFrame(NamedTuple):
+    """What Serialized.matches asks of a Ref."""
+
+    frame: Callable[[], memoryview]
+    refs: Callable[[], list[Ref[Any]]]
 
 
 class Parcel:
@@ -78,6 +76,13 @@ class Parcel:
             memoryview(bytearray(frame)) if isinstance(frame, bytes) else frame.frame(), self.refs
         )
 
+    def matches(self, serialized: Serialized) -> bool:
+        if self.refs != serialized.refs:
+            return False
+        if isinstance(self.frame, bytes):
+            return self.frame == serialized.tobytes()
+        return serialized.matches(_StoredFrame(self.frame.frame, lambda: self.refs))
+
     def held(self) -> list[Ref[Any]]:
         return self.refs if isinstance(self.frame, bytes) else [self.frame, *self.refs]
 
@@ -88,6 +93,7 @@ class Link:
     def __init__(self, end: socket.socket) -> None:
         self.socket = end
         self.unconfirmed: deque[tuple[int, list[Ref[Any]]]] = deque()
+        self.peer_missed_packets = False
         self._sent = 0
         self._received = 0
 
@@ -112,7 +118,12 @@ class Link:
 
     def read(self) -> tuple[Parcel | None, Any, bool]:
         """The next packet's message, its note, and whether its sender holds objects for it."""
-        packet = read_packet(self.socket)
+        try:
+            packet = self.socket.recv(_PACKET_BYTES)
+        except ConnectionResetError:
+            # A peer that left packets unread is reported once, ahead of those that it had sent.
+            self.peer_missed_packets = True
+            packet = self.socket.recv(_PACKET_BYTES)
         if not packet:
             raise EOFError("the other end of this worker's channel has closed it")
         received, note, body = marshal.loads(packet)
@@ -148,7 +159,9 @@ class Channel:
 
     def send(self, message: Any) -> None:
         """Send a value. If it cannot be serialized or stored, nothing is sent."""
-        parcel = Parcel.of(serialize(message))
+        self.send_parcel(Parcel.of(serialize(message)))
+
+    def send_parcel(self, parcel: Parcel) -> None:
         with self._sending:
             # Waiting for the receipt means that a crash after send() cannot lose what was sent.
             if self._link.write(parcel, self._make_note()):
@@ -156,26 +169,24 @@ class Channel:
 
     def receive(self) -> Any:
         """Wait for the parent's next message. Raises EOFError once the worker is dismissed."""
-        return self._next_parcel().open()
+        self._read_until(self._inbox.__len__)
+        return self._inbox.popleft().open()
 
     def poll(self, timeout: float | None = 0) -> bool:
         """Whether receive() would return or raise without waiting."""
         return bool(self._inbox) or is_readable(self._link.socket, timeout)
 
     def __iter__(self) -> Iterator[Any]:
-        while self._has_more():
+        while self.wait():
             yield self.receive()
 
-    def _has_more(self) -> bool:
+    def wait(self) -> bool:
+        """Wait until a message has come, or return False once the worker is dismissed."""
         try:
             self._read_until(self._inbox.__len__)
         except EOFError:
             return False
         return True
-
-    def _next_parcel(self) -> Parcel:
-        self._read_until(self._inbox.__len__)
-        return self._inbox.popleft()
 
     def _read_until(self, satisfied: Callable[[], object]) -> None:
         """One thread at a time reads the socket, for all that are waiting."""

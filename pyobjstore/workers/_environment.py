@@ -11,6 +11,9 @@ import sys
 import sysconfig
 import threading
 from collections.abc import Iterable
+from importlib.machinery import SourceFileLoader
+from importlib.util import cache_from_source
+from types import CodeType
 from typing import Any
 
 from pyobjstore.limits import cpu_count
@@ -82,7 +85,30 @@ def is_library(module: object) -> bool:
     path = namespace.get("__file__")
     if not isinstance(path, str):
         return namespace.get("__name__") not in ("__main__", "__mp_main__")
+    return is_library_path(path)
+
+
+def is_library_path(path: str) -> bool:
     return path.startswith(_library_folders()) or "/site-packages/" in path or "/dist-packages/" in path
+
+
+def distrust_stale_bytecode() -> None:
+    """Python misses an edit that keeps a file's size and falls in the same second as the one before."""
+    cached_code = SourceFileLoader.get_code
+
+    def get_code(loader: SourceFileLoader, name: str) -> CodeType | None:
+        source = loader.get_filename(name)
+        with contextlib.suppress(OSError):
+            if not is_library_path(source) and _modified(source) >= _modified(cache_from_source(source)):
+                return loader.source_to_code(loader.get_data(source), source)
+        return cached_code(loader, name)
+
+    _library_folders()  # it imports, so it must not run inside an import
+    SourceFileLoader.get_code = get_code  # type: ignore[assignment]
+
+
+def _modified(path: str) -> int:
+    return os.stat(path).st_mtime_ns
 
 
 class ImportWatcher:

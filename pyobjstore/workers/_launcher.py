@@ -31,6 +31,7 @@ _STOP_SIGNALS = (signal.SIGTERM, signal.SIGHUP)
 
 
 def run_launcher(control: int, parent: int, threads: int, learn_imports: bool) -> NoReturn:
+    _environment.distrust_stale_bytecode()
     _Launcher(adopt_socket(control), parent, threads, learn_imports).run()
 
 

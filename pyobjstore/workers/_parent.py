@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from pyobjstore import InvalidArgumentError, WorkerDiedError, serialize
-from pyobjstore.workers._channel import Link, Parcel, is_readable, read_packet, socket_pair
+from pyobjstore.workers._channel import Link, Parcel, is_readable, socket_pair
 from pyobjstore.workers._environment import thread_variables
 from pyobjstore.workers._process import describe_exit, interpreter_command
 
@@ -45,6 +45,11 @@ class Worker:
             return None
         return -signal.SIGKILL if self._news[1] is None else int(self._news[1])
 
+    @property
+    def missed_message(self) -> bool:
+        """Whether a dead worker never read the last message sent to it."""
+        return self._link.peer_missed_packets
+
     def fileno(self) -> int:
         return self._link.socket.fileno()
 
@@ -57,8 +62,10 @@ class Worker:
         self.send_parcel(Parcel.of(serialize(message)))
 
     def send_parcel(self, parcel: Parcel) -> None:
-        with contextlib.suppress(BrokenPipeError, ConnectionResetError):
+        try:
             self._link.write(parcel)
+        except (BrokenPipeError, ConnectionResetError):
+            self._link.peer_missed_packets = True
 
     def receive(self) -> Any:
         """Wait for the next message. Raises WorkerDiedError when a dead worker has no more."""
@@ -116,7 +123,7 @@ class Worker:
         while len(self._news) < count:
             if not is_readable(self._status, timeout):
                 return False
-            packet = read_packet(self._status)
+            packet = self._status.recv(4096)
             self._news.append(marshal.loads(packet) if packet else None)
         return True
 

@@ -1,0 +1,72 @@
+"""The worker's side of the Executor.
+
+Functions from the user's script arrive by value. They all get the worker's own __main__ as their globals,
+so that they see what the initializer set. Other globals are as they were when the task was submitted.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import sys
+from collections.abc import Callable
+from typing import Any
+
+from pyobjstore import Ref, serialize
+from pyobjstore.workers import Channel, Failure, Parcel
+
+Call = tuple[Callable[..., Any], tuple[Any, ...], dict[str, Any]]
+
+_initialized: set[str] = set()
+
+
+def main_globals() -> dict[str, Any]:
+    return vars(sys.modules["__main__"])
+
+
+def set_function_state(function: Any, state: tuple[Callable[..., None], Any]) -> None:
+    set_state, (attributes, slots) = state
+    for name in _initialized.intersection(slots["__globals__"]):
+        del slots["__globals__"][name]
+    set_state(function, (attributes, slots))
+
+
+def open_parcel(frame: Any, refs: list[Ref[Any]]) -> Any:
+    return Parcel(frame, refs).open()
+
+
+def run_chunk(function: Callable[..., Any], chunk: list[tuple[Any, ...]]) -> list[Any]:
+    return [_run((function, args, {})) for args in chunk]
+
+
+def serve(channel: Channel) -> None:
+    """Answer each call with (True, result) or (False, Failure). The first is the initializer."""
+    namespace = main_globals()
+    built_in = set(namespace)
+    worker = os.getpid()
+    is_first = True
+    while channel.wait():
+        try:
+            outcome: tuple[bool, Any] = True, _run(channel.receive())
+            reply = Parcel.of(serialize((True, None) if is_first else outcome))
+        except BaseException as error:
+            reply = Parcel.of(serialize((False, Failure(error))))
+        if os.getpid() != worker:  # a child that the task forked, and let return
+            os._exit(0)
+        outcome = True, None
+        if is_first:
+            _initialized.update(namespace.keys() - built_in)
+            is_first = False
+        for name in namespace.keys() - built_in - _initialized:  # they may pin large objects
+            del namespace[name]
+        with contextlib.suppress(AttributeError, OSError, ValueError):
+            sys.stdout.flush()
+        channel.send_parcel(reply)
+        del reply
+
+
+def _run(call: Call) -> Any:
+    function, args, kwargs = call
+    if kwargs:
+        kwargs = {name: value.get() if isinstance(value, Ref) else value for name, value in kwargs.items()}
+    return function(*[value.get() if isinstance(value, Ref) else value for value in args], **kwargs)

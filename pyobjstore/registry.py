@@ -1,0 +1,252 @@
+"""Names for trainables and data. The values stay in the store: Redis, if it is used, holds only handles."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import inspect
+import json
+import time
+import uuid
+from collections.abc import Iterator
+from typing import Any
+from urllib.parse import urlsplit
+
+from pyobjstore import (
+    Error,
+    InvalidArgumentError,
+    ObjectNotFoundError,
+    Ref,
+    Store,
+    StoreError,
+    WaitTimeoutError,
+    job_store,
+)
+from pyobjstore._share import Captured, SharedFunction, capture
+
+_STORE_PREFIX = ".pyobjstore/registry/"
+_KEEPER_PREFIX = ".pyobjstore/in-redis/"
+_REDIS_PREFIX = "pyobjstore:registry:"
+_ENTRY_VERSION = 1
+_MAX_NAME_BYTES = 200
+_REDIS_TIMEOUT_SECONDS = 5
+_POLL_SECONDS = 0.02
+
+
+class RegistryError(Error, ConnectionError):
+    """The registry's Redis server cannot be reached, or refused a command."""
+
+
+class Registry:
+    """Names that any process can look up, any number of times.
+
+    With no `url` the names live in the store. With a redis://, rediss:// or unix:// URL they live in
+    Redis, as handles. Values are put in `store`, by default the job's, and last as long as it does.
+    """
+
+    def __init__(self, url: str | None = None, *, store: Store | None = None) -> None:
+        self._url = url
+        self._store = store
+        self._names = _StoreNames(store) if url is None else _RedisNames(url, store)
+
+    def register(self, name: str, obj: object) -> None:
+        """Store `obj` as it is now, with all that it captures. This frees the name's previous value."""
+        self._names.set(_checked(name), capture(obj) if callable(obj) else obj)
+
+    def lookup(self, name: str, timeout: float | None = 0) -> Any:
+        """The caller's own copy-on-write value. Waits `timeout` seconds for the name, or for ever if None."""
+        _checked(name)
+        if timeout is not None and not timeout >= 0:
+            raise InvalidArgumentError(f"timeout must be None or at least 0 seconds, not {timeout!r}")
+        started = time.monotonic()
+        while (ref := self._names.find(name)) is None:
+            if timeout == 0:
+                raise ObjectNotFoundError(
+                    f"Nothing is registered as {name!r}. Registered: {self.names()[:20]}"
+                )
+            if timeout is not None and time.monotonic() - started >= timeout:
+                raise WaitTimeoutError(f"Nothing was registered as {name!r} within {timeout} s.")
+            time.sleep(_POLL_SECONDS)
+        value = ref.get()
+        if not isinstance(value, Captured):
+            return value
+        if value.variables and (
+            inspect.isroutine(value.target) or isinstance(value.target, functools.partial)
+        ):
+            return SharedFunction(ref, value.target)
+        return value.settle()
+
+    def unregister(self, name: str) -> None:
+        """Remove the name and free its value. Values that were already looked up stay valid."""
+        if not self._names.remove(_checked(name)):
+            raise ObjectNotFoundError(f"Nothing is registered as {name!r}.")
+
+    def names(self) -> list[str]:
+        return sorted(self._names.list())
+
+    def __contains__(self, name: str) -> bool:
+        try:
+            return self._names.find(_checked(name)) is not None
+        except ObjectNotFoundError:
+            return False
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return functools.partial(Registry, store=self._store), (self._url,)
+
+    def __repr__(self) -> str:
+        return "Registry()" if self._url is None else f"Registry({_without_secrets(self._url)!r})"
+
+
+class _StoreNames:
+    def __init__(self, store: Store | None) -> None:
+        self._store = job_store() if store is None else store
+
+    def set(self, name: str, value: object) -> None:
+        self._store.put(value, name=_STORE_PREFIX + name, replace=True)
+
+    def find(self, name: str) -> Ref[Any] | None:
+        try:
+            return self._store.find(_STORE_PREFIX + name)
+        except ObjectNotFoundError:
+            return None
+
+    def remove(self, name: str) -> bool:
+        if self.find(name) is None:
+            return False
+        _take_name_off(self._store, _STORE_PREFIX + name)
+        return True
+
+    def list(self) -> list[str]:
+        return [name.removeprefix(_STORE_PREFIX) for name in self._store.names(_STORE_PREFIX)]
+
+
+class _RedisNames:
+    """An entry is the JSON {"version", "token", "keeper"}.
+
+    The keeper is the name in the store that keeps the value alive. Each registration has its own, and
+    whoever displaces an entry drops that entry's keeper, so racing writers cannot free the winner's value.
+    """
+
+    def __init__(self, url: str, store: Store | None) -> None:
+        if not isinstance(url, str) or not url.startswith(("redis://", "rediss://", "unix://")):
+            raise InvalidArgumentError('A registry\'s url must be None, or such as "redis://host:6379/0".')
+        try:
+            import redis
+        except ImportError as error:
+            raise ImportError('A Redis registry needs redis-py: pip install "pyobjstore[redis]"') from error
+        timeouts = dict.fromkeys(("socket_connect_timeout", "socket_timeout"), _REDIS_TIMEOUT_SECONDS)
+        try:
+            self._client = redis.Redis.from_url(url, **timeouts)
+        except ValueError:  # its text may quote part of a password
+            raise InvalidArgumentError(
+                "This Redis URL is malformed. Write redis://user:password@host:port/0, and percent-encode "
+                "any special characters in the password."
+            ) from None
+        self._failures = redis.RedisError
+        self._address = _without_secrets(url)
+        self._store = store
+
+    def set(self, name: str, value: object) -> None:
+        with self._explained():
+            self._client.ping()  # before a copy that may take seconds
+        store = job_store() if self._store is None else self._store
+        keeper = _KEEPER_PREFIX + uuid.uuid4().hex
+        ref = store.put(value, name=keeper)
+        try:
+            old = self._swap(
+                name, json.dumps({"version": _ENTRY_VERSION, "token": ref.token, "keeper": keeper})
+            )
+        except BaseException:
+            store.delete(keeper)
+            raise
+        self._free(name, old, unless=keeper)  # a retried command finds its own entry
+
+    def find(self, name: str) -> Ref[Any] | None:
+        stale = None
+        while True:
+            with self._explained():
+                entry = self._client.get(_REDIS_PREFIX + name)
+            if entry is None:
+                return None
+            if entry == stale:
+                raise ObjectNotFoundError(
+                    f"{name!r} is registered in Redis at {self._address}, but the store that held its value "
+                    "is gone or out of reach. A job's store ends with the job: register the name again, or "
+                    'register with Registry(url, store=Store("name")). From another machine, the job that '
+                    "registers must first call pyobjstore.serve."
+                )
+            ref: Ref[Any] = Ref.from_token(self._parse(name, entry)[0])
+            if ref.exists():
+                return ref
+            stale = entry  # unless it was replaced just now
+
+    def remove(self, name: str) -> bool:
+        old = self._swap(name, None)
+        self._free(name, old)
+        return old is not None
+
+    def list(self) -> list[str]:
+        with self._explained():
+            keys = set(self._client.scan_iter(_REDIS_PREFIX + "*", count=1000))
+        texts = (key if isinstance(key, str) else key.decode(errors="replace") for key in keys)
+        return [text.removeprefix(_REDIS_PREFIX) for text in texts]
+
+    def _swap(self, name: str, entry: str | None) -> bytes | None:
+        key = _REDIS_PREFIX + name
+        with self._explained(), self._client.pipeline() as transaction:
+            transaction.get(key)
+            if entry is None:
+                transaction.delete(key)
+            else:
+                transaction.set(key, entry)
+            old: bytes | None = transaction.execute()[0]
+        return old
+
+    def _free(self, name: str, entry: bytes | None, unless: str | None = None) -> None:
+        if entry is None:
+            return
+        with contextlib.suppress(Error):  # its store is gone, or on another machine
+            token, keeper = self._parse(name, entry)
+            ref: Ref[Any] = Ref.from_token(token)
+            if keeper != unless and ref.exists() and ref.store.find(keeper) == ref:
+                _take_name_off(ref.store, keeper)
+
+    def _parse(self, name: str, entry: bytes) -> tuple[str, str]:
+        with contextlib.suppress(ValueError, TypeError, KeyError):
+            fields = json.loads(entry)
+            if fields["version"] > _ENTRY_VERSION:
+                raise StoreError(f"{name!r} was registered by a newer pyobjstore: upgrade to look it up.")
+            if str(fields["keeper"]).startswith(_KEEPER_PREFIX):
+                return str(fields["token"]), fields["keeper"]
+        raise StoreError(
+            f"The Redis key {_REDIS_PREFIX + name!r} holds no pyobjstore handle: register it again."
+        )
+
+    @contextlib.contextmanager
+    def _explained(self) -> Iterator[None]:
+        try:
+            yield
+        except self._failures as error:
+            raise RegistryError(
+                f"Cannot use Redis at {self._address}: {str(error).rstrip('.')}. Check that the server is "
+                "running and the URL is right, or use Registry() with no URL, which needs no server."
+            ) from error
+
+
+def _take_name_off(store: Store, name: str) -> None:
+    """`delete` alone would also end the value for those that still hold its Ref."""
+    with contextlib.suppress(ObjectNotFoundError):
+        store.delete(store.put(None, name=name, replace=True))
+
+
+def _checked(name: str) -> str:
+    if not isinstance(name, str) or not 0 < len(name.encode(errors="replace")) <= _MAX_NAME_BYTES:
+        raise InvalidArgumentError(
+            f"A registry name must be a string of 1 to {_MAX_NAME_BYTES} bytes, not {name!r:.80}"
+        )
+    return name
+
+
+def _without_secrets(url: str) -> str:
+    parts = urlsplit(url)
+    return f"{parts.scheme}://{(parts.netloc + parts.path).rpartition('@')[2]}"
