@@ -16,6 +16,7 @@ Reducer = Callable[["FrameBuilder", Any], Any]
 Fill = Callable[[NDArray[np.uint8]], None]
 
 PADDING = [bytes(count) for count in range(ALIGNMENT)]
+_PICKLE_HOOKS = ("__reduce_ex__", "__reduce__", "__getstate__", "__setstate__")
 
 
 class FrameBuilder:
@@ -36,8 +37,8 @@ class FrameBuilder:
         self.scratch: dict[str, Any] = {}
         # Layouts that can be settled only once the whole value was seen. Results go in the header.
         self.planners: dict[str, Callable[[FrameBuilder], Any]] = {}
-        # An error of the value's data source, which is no fault of pickling and passes unchanged.
-        self.source_error: BaseException | None = None
+        # The error of a stream's source is no fault of pickling, and passes unchanged.
+        self.source_failed = False
 
     def add_buffer(self, buffer: Any, nbytes: int) -> int:
         """Place C-contiguous memory in the data area, and return its offset there."""
@@ -61,6 +62,12 @@ class FrameBuilder:
         raw = buffer.raw()
         self.pickle_buffers += (self.add_buffer(raw, raw.nbytes), raw.nbytes)
 
+    def drop_last_padding(self, end: int) -> None:
+        """End the data area at `end`, where its last part ends."""
+        if end < self.data_nbytes:
+            del self.offsets[-1], self.buffers[-1]
+            self.data_nbytes = end
+
     def _close_part(self, end: int) -> None:
         gap = -end % ALIGNMENT
         if gap:
@@ -79,3 +86,14 @@ class Call:
 
     def __reduce__(self) -> Reduction:
         return self.reduction
+
+
+def pickles_like(cls: type, base: type) -> bool:
+    """Whether `cls` leaves pickling to `base`, so that a reducer written for `base` loses nothing."""
+    return all(getattr(cls, hook, None) is getattr(base, hook, None) for hook in _PICKLE_HOOKS)
+
+
+def set_attributes(obj: Any, attributes: dict[str, Any]) -> None:
+    """A state setter for reductions, which goes round the class's own __setstate__."""
+    for name, value in attributes.items():
+        object.__setattr__(obj, name, value)

@@ -4,19 +4,17 @@ from __future__ import annotations
 
 import copyreg
 import sys
-from functools import partial
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from pyobjstore._codecs import reader
-from pyobjstore._codecs.builder import Call, FrameBuilder, Reducer, Reduction
-from pyobjstore._codecs.gather import gather
+from pyobjstore._codecs.builder import Call, FrameBuilder, Reducer, Reduction, pickles_like, set_attributes
+from pyobjstore._codecs.gather import add_array
 
 # One object, so the pickle's memo makes every array of a value a view of one base.
 _DATA_AREA = Call(reader.data_area)
-_PICKLE_HOOKS = ("__reduce_ex__", "__reduce__", "__getstate__", "__setstate__")
 # numpy's own dtypes whose items are just their bytes. "V" covers records and most add-on dtypes.
 _FLAT_KINDS = "biufcSUMmV"
 
@@ -28,16 +26,12 @@ def find_reducer(cls: type) -> Reducer | None:
         return _reduce_memoryview
     if not issubclass(cls, np.ndarray):
         return None
-    if _pickles_like(cls, np.ndarray):
+    if pickles_like(cls, np.ndarray):
         return _reduce_subclass
     if "numpy.ma" in sys.modules and issubclass(cls, np.ma.MaskedArray):
-        return _reduce_masked if _pickles_like(cls, np.ma.MaskedArray) else None
+        return _reduce_masked if pickles_like(cls, np.ma.MaskedArray) else None
     # Only its own pickling knows what such a class needs.
     return None
-
-
-def _pickles_like(cls: type, base: type) -> bool:
-    return all(getattr(cls, hook, None) is getattr(base, hook, None) for hook in _PICKLE_HOOKS)
 
 
 def _reduce_array(builder: FrameBuilder, array: NDArray[Any]) -> Any:
@@ -48,12 +42,10 @@ def _reduce_array(builder: FrameBuilder, array: NDArray[Any]) -> Any:
         return np.ndarray, (array.shape, dtype, _DATA_AREA, builder.add_buffer(array, array.nbytes))
 
     # Keeping the order of the axes in memory spares a transposition, and keeps Fortran order.
-    axes = sorted(range(array.ndim), key=lambda axis: -abs(array.strides[axis]) or -sys.maxsize)
-    ordered = array.transpose(axes)
-    if ordered.flags.c_contiguous:
-        offset = builder.add_buffer(ordered, array.nbytes)
-    else:
-        offset = builder.add_fill(partial(gather, ordered), array.nbytes)
+    axes = list(range(array.ndim))
+    if all(array.strides):
+        axes.sort(key=lambda axis: -abs(array.strides[axis]))
+    offset = add_array(builder, array.transpose(axes))
     strides, step = [0] * array.ndim, dtype.itemsize
     for axis in reversed(axes):
         strides[axis] = step
@@ -73,11 +65,6 @@ def _reduce_subclass(_builder: FrameBuilder, array: NDArray[Any]) -> Reduction:
     return np.ndarray.view, (plain, type(array)), attributes, None, None, set_attributes
 
 
-def set_attributes(obj: Any, attributes: dict[str, Any]) -> None:
-    for name, value in attributes.items():
-        object.__setattr__(obj, name, value)
-
-
 def _reduce_masked(_builder: FrameBuilder, array: Any) -> Reduction:
     data = np.ndarray.view(array, np.ndarray)
     attributes = {**vars(array), "_sharedmask": False}
@@ -93,21 +80,23 @@ def _reduce_masked(_builder: FrameBuilder, array: Any) -> Reduction:
 def _reduce_memoryview(builder: FrameBuilder, view: memoryview) -> Reduction:
     code = view.format.removeprefix("@")
     if len(code) == 1 and code in "cbB?hHiIlLqQnNfdP" and (view.nbytes or view.ndim == 1):
-        if view.c_contiguous:
-            offset = builder.add_buffer(view, view.nbytes)
-        else:
-            offset = builder.add_fill(partial(gather, np.asarray(view)), view.nbytes)
+        offset = (
+            builder.add_buffer(view, view.nbytes)
+            if view.c_contiguous
+            else add_array(builder, np.asarray(view))
+        )
         return load_memoryview, (offset, view.nbytes, view.format, view.shape, view.readonly)
     # memoryview.cast knows native scalar formats only. numpy reads and writes the rest.
     return array_memoryview, (np.asarray(view), view.readonly)
 
 
 def load_memoryview(offset: int, nbytes: int, code: Any, shape: tuple[int, ...], readonly: bool) -> Any:
-    view = reader.data_slice(offset, nbytes)
-    if nbytes:
-        view = view.cast(code, shape)
-    else:
-        view = memoryview(bytearray(8)).cast(code)[:0]
+    # An empty view cannot be cast.
+    view = (
+        reader.data_slice(offset, nbytes).cast(code, shape)
+        if nbytes
+        else memoryview(bytearray(8)).cast(code)[:0]
+    )
     return view.toreadonly() if readonly or reader.loading.get().readonly else view
 
 

@@ -2,10 +2,20 @@
 
 from __future__ import annotations
 
+from functools import partial
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
+
+from pyobjstore._codecs.builder import FrameBuilder
+
+
+def add_array(builder: FrameBuilder, array: NDArray[Any]) -> int:
+    """Place the items of an array in the data area in C order, and return their offset."""
+    if array.flags.c_contiguous:
+        return builder.add_buffer(array, array.nbytes)
+    return builder.add_fill(partial(gather, array), array.nbytes)
 
 
 def gather(source: NDArray[Any], destination: NDArray[np.uint8]) -> None:

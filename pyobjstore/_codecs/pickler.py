@@ -20,6 +20,10 @@ T = TypeVar("T")
 # By the top-level package that defines a type or one of its bases. Each has find_reducer(cls).
 _CODECS = {
     "numpy": "for_numpy",
+    "pandas": "for_pandas",
+    "polars": "for_polars",
+    "pyarrow": "for_arrow",
+    "torch": "for_torch",
 }
 # The C pickler writes these itself and never asks for a reducer.
 _PICKLE_NATIVE = (type(None), bool, int, float, str, bytes, bytearray, tuple, list, dict, set, frozenset)
@@ -34,7 +38,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     """What `serialize` pickles with. A subclass may override `reducer_override` and defer to this one."""
 
     # cloudpickle's own table is a ChainMap, slow to miss in. _find_reducer covers its entries.
-    dispatch_table = copyreg.dispatch_table  # type: ignore[attr-defined]
+    dispatch_table = copyreg.dispatch_table
     builder: FrameBuilder
 
     def reducer_override(self, obj: Any) -> Any:
@@ -83,7 +87,7 @@ def _find_reducer(cls: type) -> Reducer | None:
         return _reduce_code
     if cls is memoryview:
         return _codec_reducer("numpy", cls)
-    if cls in copyreg.dispatch_table:  # type: ignore[attr-defined]
+    if cls in copyreg.dispatch_table:
         return None
     if reduce := cloudpickle.Pickler.dispatch_table.get(cls):
         return lambda _builder, obj: reduce(obj)

@@ -8,8 +8,9 @@ from typing import Any
 import numpy as np
 
 from pyobjstore._codecs.builder import PADDING, FrameBuilder
+from pyobjstore._codecs.gather import add_array
 from pyobjstore._codecs.pickler import Pickler
-from pyobjstore._frames import ALIGNMENT, KIND_PICKLE, FrameWriter, pack_head
+from pyobjstore._frames import ALIGNMENT, KIND_PICKLE, FrameWriter, array_head, is_plain_array, pack_head
 from pyobjstore.errors import Error, SerializationError
 
 _COMPARE_BYTES = 1 << 18
@@ -20,15 +21,11 @@ class Serialized:
 
     __slots__ = ("_builder", "_data_start", "_prefix", "nbytes", "refs")
 
-    def __init__(self, builder: FrameBuilder) -> None:
-        plans = {name: plan(builder) for name, plan in builder.planners.items()} if builder.planners else {}
-        stream_nbytes = sum(map(len, builder.stream))
-        header = [stream_nbytes, builder.data_nbytes, len(builder.refs), builder.pickle_buffers, plans]
-        head = pack_head(KIND_PICKLE, header)
-        padding = PADDING[-stream_nbytes % ALIGNMENT]
+    def __init__(self, prefix: list[Any], builder: FrameBuilder) -> None:
+        """`prefix` is the bytes that come before the builder's data area."""
         self._builder = builder
-        self._prefix = [head, *builder.stream, padding]
-        self._data_start = len(head) + stream_nbytes + len(padding)
+        self._prefix = prefix
+        self._data_start = sum(map(len, prefix))
         self.nbytes: int = self._data_start + builder.data_nbytes
         self.refs: list[Any] = list(builder.refs)
 
@@ -88,7 +85,7 @@ def _starts_with(whole: Any, part: Any) -> bool:
 
 
 def serialize(
-    obj: Any, *, pickler: type[Pickler] | None = None, put: Callable[[Any], Any] | None = None
+    obj: Any, *, pickler: Callable[..., Pickler] | None = None, put: Callable[[Any], Any] | None = None
 ) -> Serialized:
     """Lay `obj` out as a frame, without copying its large buffers or taking tickets for its Refs.
 
@@ -96,18 +93,40 @@ def serialize(
     own; without it, a stream is read into memory.
     """
     builder = FrameBuilder(put)
+    if pickler is None and is_plain_array(obj):
+        return _array_frame(builder, obj)
     dumper = (pickler or Pickler)(builder, 5, builder.add_pickle_buffer)
     dumper.builder = builder
     try:
         dumper.dump(obj)
-        return Serialized(builder)
-    except (Error, MemoryError):
-        raise
-    except Exception as error:
-        if error is builder.source_error:
-            builder.source_error = None
+        return _pickle_frame(builder)
+    except BaseException as error:
+        # The traceback keeps these two, which must not keep the pieces of a stream in the store.
+        dumper.clear_memo()
+        builder.refs.clear()
+        if (
+            builder.source_failed
+            or isinstance(error, (Error, MemoryError))
+            or not isinstance(error, Exception)
+        ):
             raise
         raise SerializationError(
             f"cannot store this {type(obj).__name__}: {type(error).__name__}: {error}. Leave out the part "
             "that cannot be pickled, or describe its type with pyobjstore.register_type"
         ) from error
+
+
+def _pickle_frame(builder: FrameBuilder) -> Serialized:
+    plans = {name: plan(builder) for name, plan in builder.planners.items()} if builder.planners else {}
+    stream_nbytes = sum(map(len, builder.stream))
+    header = [stream_nbytes, builder.data_nbytes, len(builder.refs), builder.pickle_buffers, plans]
+    padding = PADDING[-stream_nbytes % ALIGNMENT]
+    return Serialized([pack_head(KIND_PICKLE, header), *builder.stream, padding], builder)
+
+
+def _array_frame(builder: FrameBuilder, array: Any) -> Serialized:
+    """The same frame as the store's own fast path makes, which C code can read too."""
+    fortran = array.flags.fnc or (not array.flags.forc and 0 < abs(array.strides[0]) < abs(array.strides[-1]))
+    add_array(builder, array.T if fortran else array)
+    builder.drop_last_padding(array.nbytes)
+    return Serialized([array_head(array.dtype, array.shape, fortran)], builder)

@@ -1,0 +1,61 @@
+"""polars frames and series, as Arrow data. polars' own pickle is one block of bytes."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import polars as pl
+import pyarrow as pa
+
+from pyobjstore._codecs.builder import FrameBuilder, Reducer
+
+# For smaller chunks, polars copies faster than each can be described.
+_MIN_CHUNK_BYTES = 32 << 10
+# polars exports these in forms of its own, which pyarrow cannot hold.
+_NOT_ARROW = ("Object", "Int128", "UInt128", "Unknown")
+
+
+def find_reducer(cls: type) -> Reducer | None:
+    if cls is pl.DataFrame:
+        return _reduce_frame
+    if cls is pl.Series:
+        return _reduce_series
+    return None
+
+
+def _reduce_frame(_builder: FrameBuilder, frame: Any) -> Any:
+    if _is_better_copied(frame, sum(frame.n_chunks("all")), frame.dtypes):
+        return NotImplemented
+    # Column by column, since exporting a whole frame concatenates its chunks.
+    return pl.DataFrame, (frame.to_dict(),)
+
+
+def _reduce_series(_builder: FrameBuilder, series: Any) -> Any:
+    if not _fits_arrow(series.dtype) or _is_better_copied(series, series.n_chunks(), [series.dtype]):
+        return NotImplemented
+    # A table and not an array: polars keeps categories in the metadata of the field.
+    tables = [pa.table(chunk.to_frame()) for chunk in series.get_chunks()]
+    flags = series.flags
+    return load_series, (tables, series.name, flags["SORTED_ASC"], flags["SORTED_DESC"])
+
+
+def _is_better_copied(data: Any, chunks: int, dtypes: list[Any]) -> bool:
+    # polars pickles a slice of nested strings with all the text of its parent.
+    return bool(data.estimated_size() <= chunks * _MIN_CHUNK_BYTES) and not any(d.is_nested() for d in dtypes)
+
+
+def _fits_arrow(dtype: Any) -> bool:
+    if isinstance(dtype, (pl.List, pl.Array)):
+        return _fits_arrow(dtype.inner)
+    if isinstance(dtype, pl.Struct):
+        return all(_fits_arrow(field.dtype) for field in dtype.fields)
+    return dtype.base_type().__name__ not in _NOT_ARROW
+
+
+def load_series(tables: list[Any], name: str, ascending: bool, descending: bool) -> Any:
+    series, *rest = (pl.from_arrow(table, rechunk=False).to_series() for table in tables)
+    for chunk in rest:
+        series.append(chunk)
+    if ascending or descending:
+        series = series.set_sorted(descending=descending)
+    return series.alias(name)

@@ -1,0 +1,179 @@
+import gzip
+import io
+import os
+import struct
+import threading
+import tracemalloc
+import zlib
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import pyobjstore
+from pyobjstore import StoreError, load, save
+from tests.datasets.helpers import LARGE, is_shared
+from tests.support import run_script
+
+
+def saved(ref):
+    stream = io.BytesIO()
+    save(ref, stream)
+    return stream.getvalue()
+
+
+def test_a_file_carries_a_value_and_its_children_to_a_later_job(tmp_path):
+    code = """
+        import sys, numpy as np, pyobjstore
+        out = pyobjstore.SharedArray(2)
+        out.array[0] = 5
+        value = [pyobjstore.put(np.arange(10**6)), pyobjstore.PackedList("ab"), out]
+        pyobjstore.put(value, name="value")
+        pyobjstore.save("value", sys.argv[1])
+    """
+    run_script(code, tmp_path / "é value.pos")
+    child, letters, out = load(tmp_path / "é value.pos").get()
+    np.testing.assert_array_equal(child.get(), np.arange(10**6))
+    assert is_shared(child.get())
+    assert list(letters) == ["a", "b"]
+    out.array[1] = 6
+    assert out.array.tolist() == [5, 6]
+    assert load(tmp_path / "é value.pos").get()[2].array.tolist() == [5, 0]
+
+
+def test_a_child_with_many_parents_is_saved_and_loaded_once(store):
+    ref = store.put(np.ones(LARGE, "u1"))
+    for _ in range(40):
+        ref = store.put([store.put([ref]), store.put((ref,))])
+    data = saved(ref)
+    assert len(data) < 1.1 * LARGE
+    left, right = load(io.BytesIO(data), store=store).get()
+    assert left.get()[0] == right.get()[0]
+
+
+def test_a_long_chain_of_refs_is_saved_and_loaded(store):
+    ref = None
+    for index in range(5000):
+        ref = store.put((index, ref))
+    ref = load(io.BytesIO(saved(ref)), store=store)
+    for expected in reversed(range(5000)):
+        index, ref = ref.get()
+        assert index == expected
+    assert ref is None
+
+
+def test_save_and_load_stream_through_a_pipe_in_little_memory(store):
+    ref = store.put(np.arange(8 * LARGE))
+    read_end, write_end = os.pipe()
+
+    def send():
+        with open(write_end, "wb", buffering=0) as stream:
+            save(ref, stream)
+
+    sender = threading.Thread(target=send)
+    tracemalloc.start()
+    try:
+        sender.start()
+        with open(read_end, "rb", buffering=0) as stream:
+            result = load(stream, store=store)
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+        sender.join()
+    assert peak < ref.nbytes / 10
+    np.testing.assert_array_equal(result.get(), ref.get())
+
+
+def test_several_saves_share_one_compressed_stream(tmp_path, store):
+    with gzip.open(tmp_path / "all.gz", "wb") as stream:
+        save(store.put("first"), stream)
+        save(store.put("second"), stream)
+    with gzip.open(tmp_path / "all.gz") as stream:
+        assert load(stream).get() == "first"
+        load(stream, name="named", store=store)
+    assert store.get("named") == "second"
+
+
+def test_a_file_cut_or_changed_at_any_byte_is_refused_and_leaves_nothing(store):
+    data = saved(store.put([store.put("child"), store.put(np.arange(3))]))
+    for position in range(len(data)):
+        with pytest.raises(StoreError, match="truncated"):
+            load(io.BytesIO(data[:position]), name="value", store=store)
+        changed = data[:position] + bytes([data[position] ^ 0x10]) + data[position + 1 :]
+        with pytest.raises(StoreError, match=r"corrupted|not written by|upgrade") as caught:
+            load(io.BytesIO(changed), name="value", store=store)
+        assert store.stats().objects == 0, caught
+
+
+def with_checksums(sections):
+    data, checksum = b"", 0
+    for section in sections:
+        checksum = zlib.crc32(section, checksum)
+        data += section + struct.pack("<I", checksum)
+    return data
+
+
+COUNTS = st.integers(0, 3) | st.integers(0, 2**64 - 1)
+
+
+@settings(max_examples=300)
+@given(COUNTS, st.lists(st.tuples(COUNTS, COUNTS, st.integers(0, 255), st.binary(max_size=20)), max_size=3))
+def test_nonsense_with_right_checksums_gives_a_ref_or_a_clear_error(count, records):
+    sections = [b"\x89POS\r\n\x1a\n" + struct.pack("<IQ", 1, count)]
+    for nbytes, children, flags, body in records:
+        sections += [struct.pack("<QQB", nbytes, children, flags), body]
+    with pyobjstore.Store(capacity="4MiB") as store:
+        try:
+            assert load(io.BytesIO(with_checksums(sections)), store=store).exists()
+        except (StoreError, pyobjstore.StoreFullError):
+            assert store.stats().objects == 0
+
+
+def test_a_foreign_or_newer_file_is_refused_by_name(tmp_path):
+    np.save(tmp_path / "array.npy", np.arange(3))
+    with pytest.raises(StoreError, match=r"array\.npy' was not written by pyobjstore\.save"):
+        load(tmp_path / "array.npy")
+    data = saved(pyobjstore.put(1))
+    with pytest.raises(StoreError, match=r"version 2.*upgrade"):
+        load(io.BytesIO(data[:8] + b"\2" + data[9:]))
+
+
+def test_a_failed_save_keeps_the_old_file(tmp_path):
+    code = """
+        import resource, signal, sys, numpy as np, pyobjstore
+        pyobjstore.save(pyobjstore.put("old"), sys.argv[1])
+        new = pyobjstore.put(np.ones(10**6))
+        signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
+        resource.setrlimit(resource.RLIMIT_FSIZE, (10**5, 10**5))
+        try:
+            pyobjstore.save(new, sys.argv[1])
+        except OSError as error:
+            print(error.strerror)
+    """
+    assert run_script(code, tmp_path / "value") == "File too large\n"
+    assert os.listdir(tmp_path) == ["value"]
+    assert load(tmp_path / "value").get() == "old"
+
+
+def test_saving_over_a_link_keeps_the_link_and_the_files_mode(tmp_path):
+    (tmp_path / "target").touch(0o600)
+    (tmp_path / "link").symlink_to("target")
+    save(pyobjstore.put(1), str(tmp_path / "link"))
+    assert load(tmp_path / "target").get() == 1
+    assert (tmp_path / "target").stat().st_mode & 0o777 == 0o600
+
+
+def test_bad_arguments_get_clear_errors(tmp_path, store):
+    with pytest.raises(pyobjstore.InvalidArgumentError, match="binary mode"):
+        save(store.put(1), io.StringIO())
+    with pytest.raises(pyobjstore.InvalidArgumentError, match=r"save\(put\(value\)"):
+        save([1], tmp_path / "value")
+    with pytest.raises(FileNotFoundError, match="missing/value"):
+        save(store.put(1), tmp_path / "missing" / "value")
+    child = store.put(1)
+    parent = store.put([child])
+    store.delete(child)
+    with pytest.raises(pyobjstore.ObjectNotFoundError, match="deleted"):
+        save(parent, tmp_path / "value")
+    assert not os.listdir(tmp_path)
