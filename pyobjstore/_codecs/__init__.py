@@ -9,7 +9,7 @@ Stored pickles name the functions that rebuild values, so those names are part o
 """
 
 from pyobjstore._codecs.pickler import Pickler, register_type
-from pyobjstore._codecs.reader import deserialize
+from pyobjstore._codecs.reader import describe, deserialize
 from pyobjstore._codecs.serialized import Serialized, serialize
 
-__all__ = ["Pickler", "Serialized", "deserialize", "register_type", "serialize"]
+__all__ = ["Pickler", "Serialized", "describe", "deserialize", "register_type", "serialize"]

@@ -49,6 +49,8 @@ def _fits_arrow(dtype: Any) -> bool:
         return _fits_arrow(dtype.inner)
     if isinstance(dtype, pl.Struct):
         return all(_fits_arrow(field.dtype) for field in dtype.fields)
+    if isinstance(dtype, pl.Decimal):
+        return dtype.precision is not None  # older releases leave it open, which Arrow cannot say
     return dtype.base_type().__name__ not in _NOT_ARROW
 
 

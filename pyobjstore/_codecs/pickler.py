@@ -12,6 +12,7 @@ import cloudpickle
 
 from pyobjstore._codecs import reader
 from pyobjstore._codecs.builder import FrameBuilder, Reducer, Reduction
+from pyobjstore._codecs.classes import spare_original
 from pyobjstore._frames import Handle
 from pyobjstore.errors import InvalidArgumentError
 
@@ -51,7 +52,8 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         if reducer is None:
             return NotImplemented
         if reducer is _reduce_code:
-            return super().reducer_override(obj)
+            reduction = super().reducer_override(obj)
+            return reduction if type(obj) is FunctionType else spare_original(obj, reduction)
         return reducer(self.builder, obj)
 
 

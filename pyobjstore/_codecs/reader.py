@@ -58,9 +58,9 @@ def deserialize(frame: Any, refs: Sequence[Any] = (), *, readonly: bool = False)
             array.flags.writeable = False
         return array
     if kind != KIND_PICKLE:
-        raise StoreError(f"this object is of kind {kind}, which needs a newer pyobjstore")
+        raise _newer_kind(kind)
 
-    stream_nbytes, data_nbytes, ref_count, spans, plans = _check_header(header)
+    stream_nbytes, data_nbytes, ref_count, spans, plans, _ = _check_header(header)
     data_start = align(start + stream_nbytes)
     if data_start + data_nbytes > len(frame):
         raise StoreError(f"this object is truncated: {len(frame)} of {data_start + data_nbytes} bytes")
@@ -81,17 +81,36 @@ def deserialize(frame: Any, refs: Sequence[Any] = (), *, readonly: bool = False)
         loading.reset(token)
 
 
-def _check_header(header: Any) -> tuple[int, int, int, Sequence[int], dict[str, Any]]:
+def describe(frame: Any) -> str:
+    """The type of a frame's value, such as "float64[3, 4]" or "pandas.DataFrame". Unpickles nothing."""
+    kind, header, _ = unpack_head(memoryview(frame))
+    if kind == KIND_PICKLE:
+        return _check_header(header)[-1]
+    if kind != KIND_ARRAY:
+        raise _newer_kind(kind)
     try:
-        stream_nbytes, data_nbytes, ref_count, spans, plans = header
+        dtype, shape, _ = header
+        # Any other dtype is pickled.
+        return f"{np.dtype(dtype) if isinstance(dtype, str) else 'record'}{list(shape)}"
+    except (TypeError, ValueError, SyntaxError) as error:
+        raise StoreError(f"this array's header is damaged: {error}") from error
+
+
+def _newer_kind(kind: int) -> StoreError:
+    return StoreError(f"this object is of kind {kind}, which needs a newer pyobjstore")
+
+
+def _check_header(header: Any) -> tuple[int, int, int, Sequence[int], dict[str, Any], str]:
+    try:
+        stream_nbytes, data_nbytes, ref_count, spans, plans, type_name = header
         # A bitwise or is negative if any operand is, and refuses anything but integers.
         sound = stream_nbytes | data_nbytes | ref_count >= 0 and len(spans) % 2 == 0
-        sound = sound and isinstance(spans, (list, tuple)) and isinstance(plans, dict)
+        sound = sound and type(spans) is list and type(plans) is dict and type(type_name) is str
     except (TypeError, ValueError):
         sound = False
     if not sound:
         raise StoreError("this object's header is damaged")
-    return stream_nbytes, data_nbytes, ref_count, spans, plans
+    return stream_nbytes, data_nbytes, ref_count, spans, plans, type_name
 
 
 def _slice(data: memoryview, offset: Any, nbytes: Any) -> memoryview:

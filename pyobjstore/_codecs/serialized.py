@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 from collections.abc import Callable
 from typing import Any
 
@@ -13,7 +14,9 @@ from pyobjstore._codecs.pickler import Pickler
 from pyobjstore._frames import ALIGNMENT, KIND_PICKLE, FrameWriter, array_head, is_plain_array, pack_head
 from pyobjstore.errors import Error, SerializationError
 
-_COMPARE_BYTES = 1 << 18
+# From here a call of memcmp, which copies nothing and releases the GIL, pays.
+_MEMCMP_BYTES = 1 << 16
+_libc = ctypes.CDLL(None)
 
 
 class Serialized:
@@ -76,12 +79,10 @@ class Serialized:
 
 
 def _starts_with(whole: Any, part: Any) -> bool:
-    whole = whole[: len(part)]
-    # Comparing in steps that fit the cache needs no large temporary and stops at the first difference.
-    return all(
-        whole[at : at + _COMPARE_BYTES].tobytes() == part[at : at + _COMPARE_BYTES].tobytes()
-        for at in range(0, len(part), _COMPARE_BYTES)
-    )
+    """`whole` is at least as long as `part`."""
+    if len(part) < _MEMCMP_BYTES:
+        return bool(whole[: len(part)].tobytes() == part.tobytes())
+    return not _libc.memcmp(whole.ctypes, part.ctypes, ctypes.c_size_t(len(part)))
 
 
 def serialize(
@@ -99,7 +100,7 @@ def serialize(
     dumper.builder = builder
     try:
         dumper.dump(obj)
-        return _pickle_frame(builder)
+        return _pickle_frame(builder, type(obj))
     except BaseException as error:
         # The traceback keeps these two, which must not keep the pieces of a stream in the store.
         dumper.clear_memo()
@@ -116,10 +117,12 @@ def serialize(
         ) from error
 
 
-def _pickle_frame(builder: FrameBuilder) -> Serialized:
+def _pickle_frame(builder: FrameBuilder, cls: type) -> Serialized:
     plans = {name: plan(builder) for name, plan in builder.planners.items()} if builder.planners else {}
     stream_nbytes = sum(map(len, builder.stream))
-    header = [stream_nbytes, builder.data_nbytes, len(builder.refs), builder.pickle_buffers, plans]
+    package = str(cls.__module__).partition(".")[0]
+    type_name = cls.__name__ if package in ("builtins", "__main__") else f"{package}.{cls.__name__}"
+    header = [stream_nbytes, builder.data_nbytes, len(builder.refs), builder.pickle_buffers, plans, type_name]
     padding = PADDING[-stream_nbytes % ALIGNMENT]
     return Serialized([pack_head(KIND_PICKLE, header), *builder.stream, padding], builder)
 

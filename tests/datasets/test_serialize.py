@@ -46,6 +46,37 @@ def test_lambdas_and_local_classes_reach_another_program():
     assert run_script(code, ref.token) == "3 4 [1]\n"
 
 
+def test_a_get_leaves_the_callers_own_class_as_it_is():
+    code = """
+        import pyobjstore
+
+        SCALE = 1
+
+        class Model:
+            version = 1
+
+            def predict(self):
+                return SCALE
+
+        ref = pyobjstore.put(Model())
+        SCALE = Model.version = 2
+        print(type(ref.get()) is Model, Model.version, Model().predict())
+    """
+    assert run_script(code) == "True 2 2\n"
+
+
+def test_describe_names_the_type_without_loading_the_value():
+    class Explodes:
+        def __reduce__(self):
+            return divmod, (1, 0)
+
+    values = [np.ones((3, 4))[::-1], {}, np.ma.masked_array([1]), Explodes()]
+    names = [pyobjstore.describe(pyobjstore.put(value).frame()) for value in values]
+    assert names == ["float64[3, 4]", "dict", "numpy.MaskedArray", "tests.Explodes"]
+    with pytest.raises(pyobjstore.StoreError):
+        pyobjstore.describe(b"raw bytes")
+
+
 class Blob:
     """Speaks protocol 5, as a third party's type would."""
 
@@ -187,10 +218,10 @@ HEADER_VALUES = st.recursive(
 
 
 @settings(max_examples=400)
-@given(st.integers(0, 5), HEADER_VALUES)
+@given(st.integers(0, 6), HEADER_VALUES)
 def test_a_damaged_header_gives_a_value_or_a_store_error(field, replacement):
     header = msgpack.unpackb(SOUND_FRAME[8 : 8 + SOUND_FRAME[4]])
-    packed = msgpack.packb([*header[:field], replacement, *header[field + 1 :]] if field < 5 else replacement)
+    packed = msgpack.packb([*header[:field], replacement, *header[field + 1 :]] if field < 6 else replacement)
     head = SOUND_FRAME[:4] + len(packed).to_bytes(4, "little") + packed
     frame = bytearray(head + bytes(-len(head) % 64) + SOUND_FRAME[64:])
     try:
