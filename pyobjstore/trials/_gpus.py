@@ -27,7 +27,9 @@ def usable_devices(count: int | None = None) -> list[str]:
     listed = list(dict.fromkeys(itertools.takewhile(re.compile(r"\d+|(GPU|MIG)-.+").fullmatch, entries)))
     if count is None:
         present = len(_installed()) if listed else 0
-        return list(itertools.takewhile(lambda name: (int(name) if name.isdecimal() else 0) < present, listed))
+        return list(
+            itertools.takewhile(lambda name: (int(name) if name.isdecimal() else 0) < present, listed)
+        )
     if count > len(listed):
         raise ResourceError(
             f"total has gpu={count}, but {VARIABLE}={setting!r} allows {len(listed)}. "
@@ -54,5 +56,7 @@ def _list_devices(program: str) -> tuple[str, ...]:
         return tuple(str(index) for index in range(len(cards)))
     # A partitioned card is usable only by its instances, which have no index.
     return tuple(
-        name for card in cards for name in re.findall(r"MIG-[^\s)]+", card) or re.findall(r"GPU-[^\s)]+", card)
+        name
+        for card in cards
+        for name in re.findall(r"MIG-[^\s)]+", card) or re.findall(r"GPU-[^\s)]+", card)
     )

@@ -1,12 +1,12 @@
 """What the driver and a worker say to each other.
 
-    worker                          driver
-    Ready                      -->
-                               <--  Start                one for each attempt at a trial
-    Begun, Loaded              -->
-    Report, Output, ...        -->
-                               <--  Verdict              only after a Report that `waits`
-    Ended                      -->                       the worker is idle again
+worker                          driver
+Ready                      -->
+                           <--  Start                one for each attempt at a trial
+Begun, Loaded              -->
+Report, Output, ...        -->
+                           <--  Verdict              only after a Report that `waits`
+Ended                      -->                       the worker is idle again
 """
 
 from __future__ import annotations
@@ -44,10 +44,12 @@ class Report(NamedTuple):
     metrics: dict[str, Any] | None  # None for a checkpoint alone
     checkpoint: Ref[Any] | None
     waits: bool  # true with every checkpoint
+    last: bool  # the trial ends here whatever the verdict
 
 
 class Verdict(NamedTuple):
     stop: bool
+    seconds_left: float | None  # waiting for other trials or the disk does not count against the limit
 
 
 class Output(NamedTuple):
@@ -62,8 +64,7 @@ class Ended(NamedTuple):
 class Recipe(NamedTuple):
     """What all trials of a run have in common. It is stored once, and every attempt gets its own copy."""
 
-    trainable: Any  # from share()
-    params: dict[str, Any]
+    bundle: Any  # a shared function that gives the trainable and its params
     metric: str | None
     stop: dict[str, float]
     judged: bool  # every report waits for a verdict

@@ -1,0 +1,153 @@
+"""Checkpoints on their way from the store to the disk, written by a thread so that no trial waits."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import threading
+import time
+from collections import deque
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from pyobjstore import Ref
+from pyobjstore.trials._files import save_object
+from pyobjstore.trials._layout import CheckpointFile, checkpoint_files
+
+_TRIES = 3
+_RETRY_SECONDS = 0.1
+_BACKLOG_BYTES = 64 << 20
+_BACKLOG_COUNT = 64
+
+
+class Checkpoint(NamedTuple):
+    file: CheckpointFile
+    ref: Ref[Any]
+    nbytes: int
+
+
+def size_with_contents(ref: Ref[Any]) -> int:
+    seen, unvisited = {ref}, [ref]
+    while unvisited:
+        inner = [found for found in unvisited.pop().refs() if found not in seen and found.exists()]
+        seen.update(inner)
+        unvisited += inner
+    return sum(found.nbytes for found in seen)
+
+
+class _Cancelled(BaseException):
+    pass
+
+
+class Saver:
+    """A checkpoint that would be deleted as soon as its successors were written is never written."""
+
+    def __init__(self, keep: int | None, warn: Callable[[str], None], changed: Callable[[str], None]) -> None:
+        self._keep = keep
+        self._warn = warn
+        self._changed = changed
+        self._condition = threading.Condition()
+        self._queues: dict[str, deque[Checkpoint]] = {}  # by trial folder, which take turns
+        self._writing: str | None = None
+        self._count = self._nbytes = 0
+        self._unsaved: dict[str, Checkpoint] = {}
+        self._thread: threading.Thread | None = None
+        self._closing = False
+        self._trouble = False
+
+    def submit(self, folder: str, checkpoint: Checkpoint) -> None:
+        with self._condition:
+            queue = self._queues.setdefault(folder, deque())
+            queue.append(checkpoint)
+            self._account(checkpoint, 1)
+            if self._keep is not None and len(queue) > self._keep:
+                self._account(queue.popleft(), -1)
+            self._unsaved.pop(folder, None)
+            self._condition.notify_all()
+        if self._thread is None:
+            self._thread = threading.Thread(target=self._work, name="trial-checkpoints", daemon=True)
+            self._thread.start()
+
+    def is_crowded(self, workers: int) -> bool:
+        """Whether trials should wait for the disk. Each worker may always have two checkpoints unsaved."""
+        return self._count > 2 * workers and (self._nbytes > _BACKLOG_BYTES or self._count > _BACKLOG_COUNT)
+
+    def is_pending(self, folder: str) -> bool:
+        with self._condition:
+            return folder in self._queues or folder == self._writing
+
+    def unsaved(self, folder: str) -> Checkpoint | None:
+        """A trial's last checkpoint, if the disk has refused it."""
+        return self._unsaved.get(folder)
+
+    def retry_unsaved(self) -> None:
+        for folder, checkpoint in self._unsaved.copy().items():
+            self.submit(folder, checkpoint)
+
+    def wait(self, timeout: float) -> bool:
+        with self._condition:
+            return self._condition.wait_for(lambda: not self._count, max(timeout, 0))
+
+    def close(self) -> None:
+        """Abandon what is not yet written."""
+        with self._condition:
+            self._closing = True
+            self._queues.clear()
+            self._unsaved.clear()
+            self._condition.notify_all()
+        if self._thread is not None:
+            self._thread.join(0.1)
+
+    def _account(self, checkpoint: Checkpoint, sign: int) -> None:
+        self._count += sign
+        self._nbytes += sign * checkpoint.nbytes
+
+    def _work(self) -> None:
+        with contextlib.suppress(_Cancelled):
+            while True:
+                self._save_next()
+
+    def _save_next(self) -> None:
+        with self._condition:
+            self._condition.wait_for(lambda: self._queues or self._closing)
+            self._check()
+            folder = self._writing = next(iter(self._queues))
+            queue = self._queues.pop(folder)
+            checkpoint = queue.popleft()
+            if queue:
+                self._queues[folder] = queue
+        saved = self._save(folder, checkpoint)
+        with self._condition:
+            if not saved and folder not in self._queues:
+                self._unsaved[folder] = checkpoint
+            self._writing = None
+            self._account(checkpoint, -1)
+            self._condition.notify_all()
+
+    def _save(self, folder: str, checkpoint: Checkpoint) -> bool:
+        path = f"{folder}/{checkpoint.file.name}"
+        # A disk that has just refused one checkpoint must not hold up every other.
+        for attempt in range(1 if self._trouble else _TRIES):
+            time.sleep(attempt * _RETRY_SECONDS)
+            try:
+                save_object(checkpoint.ref, path, self._check)
+            except Exception as error:
+                cause = getattr(error, "strerror", None) or error
+                self._warn(f"Cannot save a checkpoint ({cause}). The run goes on, and retries.")
+            else:
+                self._trouble = False
+                self._delete_old(folder)
+                self._changed(path)
+                return True
+        self._trouble = True
+        return False
+
+    def _delete_old(self, folder: str) -> None:
+        if self._keep is not None:
+            with contextlib.suppress(OSError):
+                for file in checkpoint_files(folder)[self._keep :]:
+                    os.unlink(f"{folder}/{file.name}")
+
+    def _check(self) -> None:
+        if self._closing:
+            raise _Cancelled

@@ -1,0 +1,139 @@
+"""Writing files so that trouble with the disk delays a record but never ends a run."""
+
+from __future__ import annotations
+
+import contextlib
+import io
+import os
+import threading
+import time
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import pyobjstore
+from pyobjstore.trials._layout import PARTIAL
+
+_RETRY_SECONDS = 0.5
+_CHUNK_BYTES = 16 << 20
+
+
+def open_to_write(path: str, flags: int) -> int:
+    flags |= os.O_WRONLY | os.O_CREAT
+    try:
+        return os.open(path, flags, 0o666)
+    except FileNotFoundError:
+        os.makedirs(os.path.dirname(path), exist_ok=True)
+        return os.open(path, flags, 0o666)
+
+
+@contextlib.contextmanager
+def whole_file(path: str) -> Iterator[int]:
+    """A descriptor for a file that appears at `path` complete or not at all."""
+    partial = f"{path}.{threading.get_native_id()}{PARTIAL}"
+    descriptor = open_to_write(partial, os.O_TRUNC)
+    try:
+        try:
+            yield descriptor
+        finally:
+            os.close(descriptor)
+        os.replace(partial, path)
+    except BaseException:
+        with contextlib.suppress(OSError):
+            os.unlink(partial)
+        raise
+
+
+def write_whole(path: str, data: bytes | bytearray) -> None:
+    with whole_file(path) as descriptor:
+        _drain(descriptor, bytearray(data))
+
+
+def _drain(descriptor: int, data: bytearray) -> None:
+    """If this fails, `data` is left with exactly what was not written."""
+    while data:
+        del data[: os.write(descriptor, data)]
+
+
+class _ChunkedStream(io.RawIOBase):
+    """Writes in pieces, between which a signal or a cancellation can act."""
+
+    def __init__(self, descriptor: int, check: Callable[[], None]) -> None:
+        self._descriptor = descriptor
+        self._check = check
+
+    def writable(self) -> bool:
+        return True
+
+    def write(self, data: Any) -> int:
+        with memoryview(data) as view, view.cast("B") as octets:
+            written = 0
+            while written < len(octets):
+                self._check()
+                written += os.write(self._descriptor, octets[written : written + _CHUNK_BYTES])
+            return written
+
+
+def save_object(ref: pyobjstore.Ref[Any], path: str, check: Callable[[], None] = lambda: None) -> None:
+    """Save durably. `check` is called often, and raises to abandon the file."""
+    with whole_file(path) as descriptor:
+        stream: Any = _ChunkedStream(descriptor, check)
+        pyobjstore.save(ref, stream)
+        os.fsync(descriptor)
+        check()
+
+
+class Writer:
+    """The one owner of the small files. It keeps no file open, and keeps what it cannot write for later."""
+
+    def __init__(self, warn: Callable[[str], None], written: Callable[[str], None]) -> None:
+        self._warn = warn
+        self._written = written
+        self._pending: dict[str, tuple[bool, bytearray]] = {}  # by path: whether to append, and what
+        self._failed: dict[str, tuple[bool, bytearray]] = {}
+        self._retry_at = 0.0
+
+    def append(self, path: str, data: bytes, *, limit: int | None = None) -> None:
+        """With `limit`, data is dropped while more than that many bytes cannot be written."""
+        entry = self._failed.get(path) or self._pending.setdefault(path, (True, bytearray()))
+        if limit is None or len(entry[1]) <= limit:
+            entry[1].extend(data)
+
+    def replace(self, path: str, data: bytes) -> None:
+        (self._failed if path in self._failed else self._pending)[path] = (False, bytearray(data))
+
+    def flush(self) -> None:
+        if self._failed and time.monotonic() >= self._retry_at:
+            self._retry()
+        if self._pending:
+            self._write_all(self._pending)
+
+    def finish(self) -> list[str]:
+        """Try everything once more, and name the files that still lack something."""
+        self._retry()
+        self._write_all(self._pending)
+        return list(self._failed)
+
+    def _retry(self) -> None:
+        started = time.monotonic()
+        entries, self._failed = self._failed, {}
+        self._write_all(entries)
+        now = time.monotonic()
+        self._retry_at = now + max(_RETRY_SECONDS, 20 * (now - started))
+
+    def _write_all(self, entries: dict[str, tuple[bool, bytearray]]) -> None:
+        for path, (appends, data) in entries.items():
+            try:
+                if appends:
+                    descriptor = open_to_write(path, os.O_APPEND)
+                    try:
+                        _drain(descriptor, data)
+                    finally:
+                        os.close(descriptor)
+                else:
+                    write_whole(path, data)
+            except OSError as error:
+                self._failed[path] = (appends, data)
+                self._warn(f"Cannot write a record or log ({error.strerror}). The run goes on, and retries.")
+            else:
+                self._written(path)
+        entries.clear()

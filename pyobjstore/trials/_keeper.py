@@ -1,0 +1,121 @@
+"""Keeps the records, the checkpoint files, the mirror and the display in step as trials change."""
+
+from __future__ import annotations
+
+import itertools
+import time
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from pyobjstore import Ref
+from pyobjstore.trials._checkpoints import Checkpoint, Saver, size_with_contents
+from pyobjstore.trials._configs import ConfigPacker, PackedConfig, SavedConfig
+from pyobjstore.trials._errors import ExperimentError
+from pyobjstore.trials._layout import CheckpointFile, checkpoint_files
+from pyobjstore.trials._live import LiveTrial
+from pyobjstore.trials._progress import Progress
+from pyobjstore.trials._records import Records
+from pyobjstore.trials._trial import Trial, latest_checkpoint
+
+_RETRY_SECONDS = 5.0
+_LOADED_OBJECTS = 16
+
+
+class Keeper:
+    """A trial is recorded as ended only once its last checkpoint is on disk."""
+
+    def __init__(self, records: Records, saver: Saver, progress: Progress) -> None:
+        self.records = records
+        self.saver = saver
+        self.progress = progress
+        self.settling: list[Trial] = []  # finished, with a checkpoint on its way to the disk
+        self._unsaved: list[Trial] = []  # finished, with a checkpoint that the disk refused
+        self._retry_at = 0.0
+        self._packer = ConfigPacker()
+        self._loaded: dict[str, Ref[Any]] = {}
+
+    def pack(self, config: dict[str, Any]) -> PackedConfig:
+        packed = self._packer.pack(config)
+        self.records.save_objects(packed)
+        return packed
+
+    def reload(self, live: LiveTrial) -> None:
+        """Bring an earlier run's trial back into the store. Raises if its config is lost."""
+        trial, config = live.trial, live.trial._config
+        live.serial = max((file.serial for file in checkpoint_files(trial.folder)), default=0)
+        try:
+            found = latest_checkpoint(trial.folder)
+        except ExperimentError as error:
+            self.progress.warn(f"{error} Trial {trial.number} starts from the beginning.")
+            found = None
+        live.checkpoint = found and Checkpoint(found[0], found[1], 0)
+        live.packed = config.load(self._loaded) if isinstance(config, SavedConfig) else self.pack(config)
+        self._loaded = dict(list(self._loaded.items())[-_LOADED_OBJECTS:])
+
+    def add_checkpoint(self, live: LiveTrial, ref: Ref[Any], step: int) -> None:
+        self.records.flush()  # its report goes first
+        live.serial += 1
+        live.checkpoint = Checkpoint(CheckpointFile(live.serial, step), ref, size_with_contents(ref))
+        self.saver.submit(live.trial.folder, live.checkpoint)
+
+    def finished(self, live: LiveTrial) -> None:
+        live.trial._unsaved = live.checkpoint and live.checkpoint.ref
+        self.settling.append(live.trial)
+
+    def settle(self) -> None:
+        """Record the finished trials whose checkpoints have been dealt with."""
+        if self._unsaved and time.monotonic() > self._retry_at:
+            self._retry_unsaved()
+        settled = [trial for trial in self.settling if not self.saver.is_pending(trial.folder)]
+        if not settled:
+            return
+        self.settling = [trial for trial in self.settling if trial not in settled]
+        for trial in settled:
+            if self.saver.unsaved(trial.folder):
+                self._unsaved.append(trial)
+            else:
+                self._record_end(trial)
+        self.records.flush()
+        for trial in settled:
+            self.progress.finished(trial)
+
+    def _record_end(self, trial: Trial) -> None:
+        trial._unsaved = None
+        self.records.ended(trial)
+
+    def _retry_unsaved(self) -> None:
+        self._collect_saved()
+        self.saver.retry_unsaved()
+        self._retry_at = time.monotonic() + _RETRY_SECONDS
+
+    def _collect_saved(self) -> None:
+        waiting, self._unsaved = self._unsaved, []
+        for trial in waiting:
+            if self.saver.is_pending(trial.folder) or self.saver.unsaved(trial.folder):
+                self._unsaved.append(trial)
+            else:
+                self._record_end(trial)
+
+    def show(self, unfinished: Iterable[LiveTrial]) -> None:
+        self.progress.tick(itertools.chain((live.trial for live in unfinished), self.settling))
+
+    def finish(self, deadline: Callable[[], float | None]) -> None:
+        """Wait for the disk, until the deadline if there is one."""
+
+        def wait() -> None:
+            while not self.saver.wait(0.02) and time.monotonic() < (deadline() or float("inf")):
+                self.show(())
+
+        wait()
+        self._retry_unsaved()
+        wait()
+        self.settle()
+        self._collect_saved()
+        if lacking := self.settling + self._unsaved:
+            self.progress.warn(
+                f"The last checkpoints of {len(lacking)} finished trials, such as trial {lacking[0].number}, "
+                "are only in memory. resume=True makes them again."
+            )
+        for trial in self.settling:
+            self.progress.finished(trial)
+        self.records.finish()

@@ -1,0 +1,57 @@
+"""What the driver keeps about a trial until it has finished."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Hashable
+from dataclasses import dataclass
+from typing import Any, Literal, NamedTuple
+
+from pyobjstore.trials._checkpoints import Checkpoint
+from pyobjstore.trials._configs import PackedConfig
+from pyobjstore.trials._trial import Record, Trial
+
+
+class Inheritance(NamedTuple):
+    """A better member's state. It becomes the heir's own with the heir's next report, if there is one."""
+
+    donor: int
+    config: dict[str, Any]
+    packed: PackedConfig
+    checkpoint: Checkpoint
+
+
+@dataclass(eq=False)
+class LiveTrial:
+    trial: Trial
+    packed: PackedConfig | None  # None for a trial of an earlier run, until its files are loaded
+    checkpoint: Checkpoint | None = None
+    inheritance: Inheritance | None = None
+    serial: int = 0  # of its latest checkpoint
+    step: int = 0
+    free_retries: int = 0
+    continues: bool = False  # its next start is part of the same attempt
+
+    # While it has a worker:
+    worker: Hashable | None = None
+    first_step: int = 0
+    begun: bool = False
+    leaving: Literal["done", "pruned", "paused"] | None = None
+    clock_started: float | None = None
+
+    def checkpoint_record(self) -> Record | None:
+        """The report that the checkpoint came with."""
+        step = self.checkpoint.file.step if self.checkpoint else None
+        return next((record for record in reversed(self.trial.records) if record.step == step), None)
+
+    def start_clock(self) -> None:
+        self.clock_started = time.monotonic()
+
+    def stop_clock(self) -> None:
+        self.trial.seconds = self.seconds()
+        self.clock_started = None
+
+    def seconds(self) -> float:
+        return self.trial.seconds + (
+            0 if self.clock_started is None else time.monotonic() - self.clock_started
+        )

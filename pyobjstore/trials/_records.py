@@ -1,0 +1,234 @@
+"""The driver's hold on an experiment's folder, and everything that it writes there but checkpoints."""
+
+from __future__ import annotations
+
+import base64
+import contextlib
+import json
+import os
+import re
+import time
+from collections.abc import Callable
+from typing import Any
+
+from pyobjstore.trials import _layout, _tables
+from pyobjstore.trials._configs import PackedConfig, SavedConfig, is_plain, snapshot
+from pyobjstore.trials._errors import ExperimentError, ExperimentExistsError
+from pyobjstore.trials._files import Writer, open_to_write, save_object, write_whole
+from pyobjstore.trials._jsonl import drop_unfinished_line, encode_line
+from pyobjstore.trials._reading import read_manifest, read_trials
+from pyobjstore.trials._trial import FINISHED, Record, Trial
+from pyobjstore.trials._values import plain
+
+DEFAULT_PARENT = "pyobjstore-trials"
+_UNWRITTEN_OUTPUT_BYTES = 1 << 20  # kept for a trial while its log cannot be written
+_HURRIED_ROWS = 10_000
+_OWN_NAMES = (_layout.EVENTS, _layout.RESULTS_CSV, _layout.TRIALS, _layout.OBJECTS)
+
+
+def new_directory(name: str) -> str:
+    stem = re.sub(r"[^A-Za-z0-9_]+", "", name)[:40] or "trials"
+    return os.path.abspath(f"{DEFAULT_PARENT}/{stem}-{time.strftime('%Y%m%d-%H%M%S')}-{os.urandom(3).hex()}")
+
+
+class Records:
+    """Locks the folder until close(). `changed` is told the path of each file that is written."""
+
+    def __init__(self, directory: str, warn: Callable[[str], None], changed: Callable[[str], None]) -> None:
+        self.directory = directory
+        self.trials: list[Trial] = []
+        self.hurry = False  # once set, long CSV files are left for the run that resumes
+        self._manifest: dict[str, Any] = {"format": _layout.FORMAT, "version": _layout.VERSION}
+        self._manifest |= {"id": os.urandom(8).hex(), "created": time.time()}
+        self._hurried_rows = 0
+        self._warn = warn
+        self._changed = changed
+        self._writer = Writer(warn, changed)
+        self._events: list[bytes] = []
+        self._object_names: dict[str, str] = {}  # by token
+        try:
+            self._lock = open_to_write(f"{directory}/{_layout.LOCK}", 0)
+        except OSError as error:
+            raise self._unwritable(error) from None
+        if not _layout.try_lock(self._lock):
+            os.close(self._lock)
+            raise ExperimentExistsError(
+                f"An experiment is running in {directory}. Wait for it, or give another directory."
+            )
+
+    @property
+    def id(self) -> str:
+        return str(self._manifest["id"])
+
+    @property
+    def has_experiment(self) -> bool:
+        return os.path.exists(f"{self.directory}/{_layout.MANIFEST}")
+
+    def refuse_foreign_files(self) -> None:
+        for name in _OWN_NAMES:
+            if os.path.lexists(f"{self.directory}/{name}"):
+                raise ExperimentExistsError(
+                    f"{self.directory} has no {_layout.MANIFEST}, but already has a {name!r}, which an "
+                    "experiment would write to. Give another directory."
+                )
+
+    def open(self, resume: bool) -> None:
+        """Take in the experiment that is there, if any."""
+        if not self.has_experiment:
+            return self.refuse_foreign_files()
+        if not resume:
+            raise ExperimentExistsError(
+                f"{self.directory} already holds an experiment. Pass resume=True to continue it, "
+                "or give another directory."
+            )
+        self._manifest |= read_manifest(self.directory)
+        try:
+            self._take_over()
+        except OSError as error:
+            raise self._unwritable(error) from None
+
+    def begin(self, metric: str | None, mode: str | None) -> None:
+        self._manifest |= {"metric": metric, "mode": mode}
+        try:
+            write_whole(f"{self.directory}/{_layout.MANIFEST}", _pretty(self._manifest))
+        except OSError as error:
+            raise self._unwritable(error) from None
+        self._events.append(encode_line({"event": "run", "time": time.time()}))
+        self.flush()
+
+    def _unwritable(self, error: OSError) -> ExperimentError:
+        return ExperimentError(f"Cannot write to {self.directory} ({error}). Give another directory.")
+
+    def _take_over(self) -> None:
+        """Read what an earlier run left, and clear away what it left half written."""
+        self.trials = read_trials(self.directory)
+        drop_unfinished_line(f"{self.directory}/{_layout.EVENTS}")
+        folders = [self.directory, f"{self.directory}/{_layout.OBJECTS}"]
+        for trial in self.trials:
+            if trial.status not in FINISHED:
+                trial.status = "waiting"
+                drop_unfinished_line(f"{trial.folder}/{_layout.REPORTS}")
+                folders.append(trial.folder)
+        for folder in filter(os.path.isdir, folders):
+            for name in os.listdir(folder):
+                if re.search(rf"\.\d+{re.escape(_layout.PARTIAL)}$", name):
+                    os.unlink(f"{folder}/{name}")
+
+    def save_objects(self, packed: PackedConfig) -> None:
+        """Write the files that a config's record will name. This can take long, and may be interrupted."""
+        for ref in packed.refs:
+            if ref.token not in self._object_names:
+                name = f"{os.urandom(8).hex()}.pos"
+                path = f"{self.directory}/{_layout.OBJECTS}/{name}"
+                try:
+                    save_object(ref, path)
+                except OSError as error:
+                    self._warn(
+                        f"Cannot save a large config value ({error.strerror}). Its trials cannot resume."
+                    )
+                    return
+                self._object_names[ref.token] = name
+                self._changed(path)
+
+    def add_trial(self, config: dict[str, Any], packed: PackedConfig, search_state: Any) -> Trial:
+        trial = Trial(self.directory, self.trials[-1].number + 1 if self.trials else 0)
+        trial._records = []
+        self.trials.append(trial)
+        self.set_config(trial, config, packed, **({} if search_state is None else {"search": search_state}))
+        return trial
+
+    def set_config(self, trial: Trial, config: dict[str, Any], packed: PackedConfig, **fields: Any) -> None:
+        trial._config = snapshot(config)
+        if is_plain(config):
+            trial.config_summary = snapshot(config)
+        else:
+            trial.config_summary = {
+                str(plain(key)): plain(value, brief=True) for key, value in config.items()
+            }
+            names = [self._object_names.get(ref.token, "unsaved") for ref in packed.refs]
+            fields |= {"pickle": base64.b64encode(packed.data).decode(), "objects": names}
+            if packed.has_large_values and "unsaved" not in names:  # so that they do not pile up in memory
+                paths = [f"{self.directory}/{_layout.OBJECTS}/{name}" for name in names]
+                trial._config = SavedConfig(packed.data, paths)
+        self._writer.replace(f"{trial.folder}/{_layout.CONFIG}", _pretty(trial.config_summary))
+        self._event("config", trial, config=trial.config_summary, **fields)
+
+    def inherit(
+        self, trial: Trial, donor: int, step: int, config: dict[str, Any], packed: PackedConfig
+    ) -> None:
+        trial.donors.append((step, donor))
+        self.set_config(trial, config, packed, donor=donor, step=step)
+
+    def started(self, trial: Trial) -> None:
+        self._event("started", trial, attempt=trial.attempts)
+
+    def report(self, trial: Trial, step: int, metrics: dict[str, Any], last: bool) -> None:
+        record = Record(trial.attempts, step, round(time.time(), 6), last, metrics)
+        trial.records.append(record)
+        line = {"attempt": record.attempt, "step": step, "time": record.time, "metrics": metrics}
+        self._writer.append(
+            f"{trial.folder}/{_layout.REPORTS}", encode_line(line | {"last": True} if last else line)
+        )
+
+    def output(self, trial: Trial, data: bytes) -> None:
+        self._writer.append(f"{trial.folder}/{_layout.OUTPUT}", data, limit=_UNWRITTEN_OUTPUT_BYTES)
+
+    def error(self, trial: Trial, text: str) -> None:
+        trial.error = trial.error or text
+        entry = f"Attempt {trial.attempts}:\n{text.rstrip()}\n\n"
+        self._writer.append(f"{trial.folder}/{_layout.ERRORS}", entry.encode(errors="backslashreplace"))
+
+    def stopped(self, trial: Trial) -> None:
+        """It left its worker, unfinished."""
+        self._outcome("stopped", trial)
+
+    def ended(self, trial: Trial) -> None:
+        self._outcome("ended", trial, status=trial.status, reason=trial.reason, metrics=trial.metrics)
+
+    def _outcome(self, kind: str, trial: Trial, **fields: Any) -> None:
+        if kind == "ended" or self.hurry:
+            self._write_reports_csv(trial)
+        if trial.error:
+            fields["error"] = trial.error
+        self._event(kind, trial, seconds=round(trial.seconds, 6), failures=trial.failures, **fields)
+        self._changed(f"{trial.folder}/{_layout.OUTPUT}")
+
+    def _write_reports_csv(self, trial: Trial) -> None:
+        """Whole, from all its reports, because a metric that first appears late needs a column too."""
+        if trial.records and self._has_time_for(len(trial.records)):
+            rows = [_tables.report_row(record) for record in trial.records]
+            self._writer.replace(f"{trial.folder}/{_layout.REPORTS_CSV}", _tables.to_csv(rows))
+
+    def _has_time_for(self, rows: int) -> bool:
+        self._hurried_rows += rows * self.hurry
+        return self._hurried_rows <= _HURRIED_ROWS
+
+    def _event(self, kind: str, trial: Trial, **fields: Any) -> None:
+        self._events.append(encode_line({"event": kind, "trial": trial.number, **fields}))
+
+    def flush(self) -> None:
+        """Events go last, so that what they speak of is there."""
+        if self._events:
+            self._writer.append(f"{self.directory}/{_layout.EVENTS}", b"".join(self._events))
+            self._events.clear()
+        self._writer.flush()
+
+    def finish(self) -> None:
+        self.flush()
+        if self._has_time_for(len(self.trials)):
+            table = _tables.to_csv([_tables.trial_row(trial) for trial in self.trials], _tables.TRIAL_COLUMNS)
+            self._writer.replace(f"{self.directory}/{_layout.RESULTS_CSV}", table)
+        if incomplete := self._writer.finish():
+            self._warn(
+                f"{len(incomplete)} files could not be written in full, {incomplete[0]} among them. "
+                "The results that run() returns are complete."
+            )
+
+    def close(self) -> None:
+        _layout.unlock(self._lock)
+        with contextlib.suppress(OSError):
+            os.close(self._lock)
+
+
+def _pretty(value: dict[str, Any]) -> bytes:
+    return (json.dumps(value, indent=2) + "\n").encode()

@@ -1,0 +1,180 @@
+"""run(): checks its arguments, assembles the parts, and takes them down in order."""
+
+from __future__ import annotations
+
+import contextlib
+import importlib
+import os
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, Literal
+
+import pyobjstore
+from pyobjstore import InvalidArgumentError
+from pyobjstore.trials import _arguments
+from pyobjstore.trials._checkpoints import Saver
+from pyobjstore.trials._crew import Crew
+from pyobjstore.trials._driver import Driver, Rules
+from pyobjstore.trials._engine import Engine, EngineSettings
+from pyobjstore.trials._errors import TrialError
+from pyobjstore.trials._generations import Generations
+from pyobjstore.trials._keeper import Keeper
+from pyobjstore.trials._local import LocalEngine
+from pyobjstore.trials._messages import Recipe
+from pyobjstore.trials._optuna import OptunaSearch, PrunedSearch, StudySearch
+from pyobjstore.trials._population import Population
+from pyobjstore.trials._progress import Progress, summarise_failures
+from pyobjstore.trials._reading import absolute
+from pyobjstore.trials._records import Records, new_directory
+from pyobjstore.trials._resources import parse_request, parse_total
+from pyobjstore.trials._results import Mode, Results, check_goal
+from pyobjstore.trials._searches import Goal, Search
+from pyobjstore.trials._signals import Interrupted, Signals
+from pyobjstore.trials._sync import Mirror
+from pyobjstore.trials._trial import FINISHED
+from pyobjstore.trials._worker import bundle
+
+# How long after a signal the run still waits for each, so that it stops within two seconds.
+_SAVE_SECONDS = 1.1
+_SYNC_SECONDS = 1.4
+
+
+def run(
+    trainable: Callable[..., Any] | str,
+    configs: Iterable[Mapping[str, Any]] | OptunaSearch | Population,
+    *,
+    params: Mapping[str, Any] | None = None,
+    resources: Mapping[str, float | str] | None = None,
+    total: Mapping[str, float | str] | None = None,
+    metric: str | None = None,
+    mode: Mode | None = None,
+    stop: Mapping[str, float] | None = None,
+    time_limit: float | None = None,
+    pruner: Any = None,
+    max_concurrent: int | None = None,
+    max_failures: int = 0,
+    raise_on_failure: bool = False,
+    reuse_workers: bool | None = None,
+    checkpoint_every: int = 1,
+    keep_checkpoints: int | None = 1,
+    directory: str | os.PathLike[str] | None = None,
+    resume: bool = False,
+    sync_to: Any = None,
+    sync_every: float = 10.0,
+    progress: bool = True,
+    registry: pyobjstore.Registry | None = None,
+    engine: Literal["local", "ray"] = "local",
+    engine_options: Mapping[str, Any] | None = None,
+) -> Results:
+    """Run `trainable` once for each config, in worker processes that share `params` without copies.
+
+    trainable         function(config, **params); a class with setup(config, **params), step(), save() and
+                      load(state); or a name in `registry`, by default the job's
+    configs           any iterable of dicts, an OptunaSearch or a Population
+    resources, total  what one trial needs (one CPU by default), and what exists beyond what is detected
+    metric, mode      the reported value to minimise ("min") or maximise ("max")
+    stop, time_limit  end a trial once a reported value is >= its bound, or after so many seconds
+    pruner            an Optuna pruner
+    max_failures      how often a failed trial is retried, from its last checkpoint
+    reuse_workers     by default true, except for trials that use GPUs
+    checkpoint_every  the steps between a class's checkpoints; 0 saves it only at its end
+    keep_checkpoints  how many of each trial stay on disk; None keeps all
+    directory, resume where the records go, and whether to continue the experiment that is there
+    sync_to           a path, URI or (pyarrow file system, path) that mirrors them every `sync_every` seconds
+
+    Ctrl-C raises KeyboardInterrupt and SIGTERM raises SystemExit, once the run is safe to resume.
+    """
+    check_goal(metric, mode)
+    goal = None if metric is None else Goal(metric, str(mode))
+    bounds = _arguments.stop_bounds(stop)
+    time_limit = None if time_limit is None else _arguments.seconds(time_limit, "time_limit")
+    max_concurrent = None if max_concurrent is None else _arguments.count(max_concurrent, "max_concurrent", 1)
+    max_failures = _arguments.count(max_failures, "max_failures", 0)
+    checkpoint_every = _arguments.count(checkpoint_every, "checkpoint_every", 0)
+    keep = None if keep_checkpoints is None else _arguments.count(keep_checkpoints, "keep_checkpoints", 1)
+    sync_every = _arguments.seconds(sync_every, "sync_every")
+    params = _arguments.named_values(params, "params")
+    if isinstance(trainable, str):
+        trainable = (registry or pyobjstore.Registry()).lookup(trainable)
+    _arguments.check_trainable(trainable, params)
+    request = parse_request(resources)
+    reuse = "gpu" not in request if reuse_workers is None else bool(reuse_workers)
+    folder = new_directory(getattr(trainable, "__name__", "")) if directory is None else absolute(directory)
+    display = Progress(progress, goal, bounds)
+    options = _arguments.named_values(engine_options, "engine_options")
+    settings = EngineSettings(request, parse_total(total), reuse, display.warn, options)
+    population = configs if isinstance(configs, Population) else None
+    if resume and directory is None:
+        display.warn("resume=True has nothing to resume without a directory, so this run starts afresh.")
+
+    mirror = None if sync_to is None else Mirror(sync_to, folder, sync_every, display.warn)
+    changed = mirror.changed if mirror else lambda _: None
+    signals = Signals()
+    results = None
+    with signals, contextlib.suppress(Interrupted), contextlib.ExitStack() as parts:
+        with signals.interruptible():
+            search = _make_search(configs, pruner, goal)
+            parts.callback(search.close)
+            placer = _make_engine(engine, settings)  # first, so that workers start while the rest is stored
+        workers = parts.enter_context(contextlib.ExitStack())
+        workers.push(lambda kind, *_: placer.close(hurry=kind is not None))
+        with signals.interruptible():
+            shared = pyobjstore.share(bundle, trainable, **params)
+            interval = population.interval if population else 0
+            recipe = pyobjstore.put(Recipe(shared, metric, bounds, search.judges, checkpoint_every, interval))
+        records = parts.enter_context(contextlib.closing(Records(folder, display.warn, changed)))
+        with signals.interruptible():
+            if resume and mirror and not records.has_experiment:
+                records.refuse_foreign_files()
+                mirror.download()
+            records.open(resume)
+            search.resume(records.id, records.trials)
+        records.begin(metric, mode)
+        results = Results(folder, records.trials, metric, mode)
+        results.warnings = display.warnings
+        display.begin(folder, [trial for trial in results if trial.status in FINISHED])
+        keeper = Keeper(
+            records, parts.enter_context(contextlib.closing(Saver(keep, display.warn, changed))), display
+        )
+        generations = Generations(population, goal, keeper) if population and goal else None
+        crew = Crew(placer, max_concurrent, reuse)
+        driver = Driver(Rules(recipe, max_failures, time_limit), search, generations, crew, keeper, signals)
+
+        # These run last to first, whatever ends the run.
+        parts.push(lambda kind, *_: display.close(results, complete=kind is None))
+        if mirror:
+            mirror.start(records.id, [trial.folder for trial in results], driver.busy_folders)
+            parts.callback(mirror.finish, lambda: signals.deadline(_SYNC_SECONDS))
+        parts.callback(keeper.finish, lambda: signals.deadline(_SAVE_SECONDS))
+        parts.enter_context(workers.pop_all())
+        parts.push(lambda kind, *_: None if kind is None else driver.abandon())
+        driver.run()
+
+    if signals.received is not None:
+        signals.pass_on(display.interrupted(folder if results is not None else None))
+    assert results is not None
+    if raise_on_failure and results.failed:
+        error = TrialError(summarise_failures(results))
+        error.results = results
+        raise error
+    return results
+
+
+def _make_search(configs: Any, pruner: Any, goal: Goal | None) -> Search:
+    if goal is None:
+        if pruner is not None or isinstance(configs, OptunaSearch | Population):
+            user = "A pruner" if pruner is not None else type(configs).__name__
+            raise InvalidArgumentError(f"{user} compares trials, so it needs metric= and mode=.")
+        return Search(configs)
+    if isinstance(configs, OptunaSearch):
+        return StudySearch(configs, pruner, goal)
+    configs = configs.configs if isinstance(configs, Population) else configs
+    return Search(configs) if pruner is None else PrunedSearch(configs, pruner, goal)
+
+
+def _make_engine(name: str, settings: EngineSettings) -> Engine:
+    if name == "local":
+        return LocalEngine(settings)
+    if name == "ray":
+        engine: Engine = importlib.import_module("pyobjstore.trials._ray").RayEngine(settings)
+        return engine
+    raise InvalidArgumentError(f"engine must be 'local' or 'ray', not {name!r}.")

@@ -1,0 +1,146 @@
+"""The trial that this process is running, and the functions that its trainable calls."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import threading
+import time
+import warnings
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import pyobjstore
+from pyobjstore import InvalidArgumentError
+from pyobjstore.trials._messages import Recipe, Report, Start, Verdict
+from pyobjstore.trials._values import number_at, plain
+
+TIME_LIMIT = "time limit"
+
+
+class StopTrial(BaseException):
+    """Unwinds a trainable from inside report(). `except Exception` lets it pass."""
+
+
+class CurrentTrial(NamedTuple):
+    number: int
+    attempt: int  # from 1
+    step: int  # the reports so far, counting those before the checkpoint that it resumed from
+    directory: Path | None  # None on another machine than the driver's
+
+
+class Session:
+    """One attempt at one trial."""
+
+    def __init__(
+        self, start: Start, recipe: Recipe, send: Callable[[Any], None], receive: Callable[[], Verdict]
+    ) -> None:
+        self.recipe = recipe
+        self.checkpoint = start.checkpoint
+        self.step = self.checkpoint_step = start.step
+        self.reason: str | None = None  # set once the trial must end; empty if the driver knows why
+        self._start = start._replace(checkpoint=None)
+        self._send = send
+        self._receive = receive
+        self._lock = threading.RLock()
+        self._set_clock(start.seconds_left)
+
+    def describe(self) -> CurrentTrial:
+        folder = self._start.directory
+        return CurrentTrial(
+            self._start.number, self._start.attempt, self.step, Path(folder) if folder else None
+        )
+
+    def report(
+        self, metrics: object, save: Callable[[bool], Any] | None = None, *, final: bool = False
+    ) -> None:
+        """`save(is_last)` gives the checkpoint that goes with this report, or None."""
+        if not isinstance(metrics, Mapping):
+            raise InvalidArgumentError(
+                f"A report must be a dict such as {{'loss': 0.1}}, not a {type(metrics).__name__}."
+            )
+        values = plain(metrics)
+        with self._lock:
+            if self.reason is not None:
+                return
+            reason = "" if final else self._reason_to_end(values)
+            checkpoint = _store(save(reason is not None)) if save else None
+            self.step += 1
+            self.reason = reason
+            self._deliver(values, checkpoint)
+
+    def save_last(self, state: Any) -> None:
+        if state is not None:
+            self._deliver(None, _store(state))
+
+    def _deliver(self, values: dict[str, Any] | None, checkpoint: pyobjstore.Ref[Any] | None) -> None:
+        last = self.reason is not None
+        waits = checkpoint is not None or (self.recipe.judged and not last)
+        self._send(Report(values, checkpoint, waits, last))
+        if checkpoint is not None:
+            self.checkpoint, self.checkpoint_step = checkpoint, self.step
+        if waits:
+            verdict = self._receive()
+            self._set_clock(verdict.seconds_left)
+            if verdict.stop and not last:
+                self.reason = ""
+
+    def _reason_to_end(self, values: dict[str, Any]) -> str | None:
+        for key, bound in self.recipe.stop.items():
+            value = number_at(values, key)
+            if value is not None and value >= bound:
+                return f"{key} reached {bound}"
+        return TIME_LIMIT if self._deadline is not None and time.monotonic() >= self._deadline else None
+
+    def _set_clock(self, seconds_left: float | None) -> None:
+        self._deadline = None if seconds_left is None else time.monotonic() + seconds_left
+
+
+def _store(state: Any) -> pyobjstore.Ref[Any] | None:
+    return None if state is None else pyobjstore.put(state)
+
+
+_active: Session | None = None
+
+
+def _deactivate() -> None:
+    global _active
+    _active = None
+
+
+os.register_at_fork(after_in_child=_deactivate)  # a trial's children must not speak on its channel
+
+
+@contextlib.contextmanager
+def activate(session: Session) -> Iterator[None]:
+    global _active
+    _active = session
+    try:
+        yield
+    finally:
+        _deactivate()
+
+
+def report(metrics: Mapping[str, Any], checkpoint: Any = None) -> None:
+    """Record one step of the running trial, and with it any picklable state to resume from.
+
+    Both are captured as they are now. If the trial is to stop, this does not return.
+    """
+    session = _active
+    if session is None:
+        warnings.warn("trials.report() was called outside a trial, so nothing is recorded.", stacklevel=2)
+        return
+    session.report(metrics, None if checkpoint is None else lambda _: checkpoint)
+    if session.reason is not None:
+        raise StopTrial
+
+
+def last_checkpoint() -> Any:
+    """A fresh copy of the running trial's latest checkpoint, or None if it has none."""
+    return None if _active is None or _active.checkpoint is None else _active.checkpoint.get()
+
+
+def current() -> CurrentTrial | None:
+    """Which trial this process is running, or None outside one."""
+    return None if _active is None else _active.describe()

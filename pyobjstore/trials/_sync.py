@@ -1,0 +1,262 @@
+"""A mirror of the experiment's folder at any pyarrow.fs location, kept up by a thread."""
+
+from __future__ import annotations
+
+import contextlib
+import io
+import json
+import os
+import posixpath
+import shutil
+import threading
+import time
+from collections.abc import Callable
+from typing import IO, Any
+
+from pyobjstore import InvalidArgumentError
+from pyobjstore.trials import _layout
+from pyobjstore.trials._errors import ExperimentExistsError
+from pyobjstore.trials._files import whole_file
+
+_CHUNK_BYTES = 8 << 20
+_LAST_TRIES = 3
+_STALL_SECONDS = 60.0
+
+
+class _Cancelled(BaseException):
+    pass
+
+
+class Mirror:
+    """Copies the folders in which something changed. No failure of it reaches the run."""
+
+    def __init__(self, target: Any, directory: str, period: float, warn: Callable[[str], None]) -> None:
+        import pyarrow.fs
+
+        self._fs, self._root = _resolve(target, directory)
+        # An object store shows a file only when it is complete, and moves one by copying it.
+        base = self._fs.base_fs if isinstance(self._fs, pyarrow.fs.SubTreeFileSystem) else self._fs
+        self._uploads_are_atomic = base.type_name in ("s3", "gcs")
+        self._not_found = pyarrow.fs.FileType.NotFound
+        self._directory = directory
+        self._period = period
+        self._warn = warn
+        self._lock = threading.Lock()
+        self._dirty: set[str] = set()  # folders
+        self._active: Callable[[], list[str]] = list
+        self._copied: dict[str, dict[str, tuple[int, int]]] = {}  # by folder and name: size and time
+        self._id = ""
+        self._is_ours = False
+        self._finishing = threading.Event()
+        self._cancelled = False
+        self._complete = False
+        self._progress_at = 0.0
+        self._thread = threading.Thread(target=self._work, name="trial-sync", daemon=True)
+
+    def changed(self, path: str) -> None:
+        with self._lock:
+            self._dirty.add(os.path.dirname(path))
+
+    def start(self, experiment_id: str, folders: list[str], active: Callable[[], list[str]]) -> None:
+        """`active` names the folders that workers write to by themselves."""
+        self._id, self._active = experiment_id, active
+        self._dirty.update([f"{self._directory}/{_layout.OBJECTS}", *folders])
+        self._thread.start()
+
+    def finish(self, deadline: Callable[[], float | None]) -> None:
+        """Copy what is left, until the deadline if there is one, and otherwise for as long as data moves."""
+        self._finishing.set()
+        self._progress_at = time.monotonic()
+        while self._thread.is_alive() and time.monotonic() < (
+            deadline() or self._progress_at + _STALL_SECONDS
+        ):
+            self._thread.join(0.02)
+        self._cancelled = True
+        if not self._complete:
+            self._warn(f"The copy at sync_to is incomplete. {self._directory} has everything.")
+
+    def download(self) -> None:
+        """Fill an empty folder from the mirror, if that has an experiment. The manifest comes last."""
+        import pyarrow.fs
+
+        try:
+            if self._remote_id() is None:
+                return
+            found = self._fs.get_file_info(pyarrow.fs.FileSelector(self._root, recursive=True))
+            names = [posixpath.relpath("/" + info.path, "/" + self._root) for info in found if info.is_file]
+        except Exception as error:
+            self._warn(f"Cannot look for an experiment at sync_to ({error}), so this one starts afresh.")
+            return
+        own = [name for name in names if _is_own(name)]
+        with contextlib.ExitStack() as undo:
+            for name in (_layout.TRIALS, _layout.OBJECTS):
+                undo.callback(shutil.rmtree, f"{self._directory}/{name}", ignore_errors=True)
+            for name in sorted(own, key=lambda name: name == _layout.MANIFEST):
+                path = f"{self._directory}/{name}"
+                with (
+                    self._fs.open_input_stream(self._remote(path), compression=None) as source,
+                    whole_file(path) as descriptor,
+                    open(descriptor, "wb", closefd=False) as copy,
+                ):
+                    self._pour(source, copy)
+                undo.callback(os.unlink, path)
+            undo.pop_all()
+
+    def _work(self) -> None:
+        with contextlib.suppress(_Cancelled):
+            while not self._finishing.is_set():
+                self._try_pass()
+                self._finishing.wait(self._period)
+            for attempt in range(_LAST_TRIES):
+                time.sleep(0.1 * attempt)
+                if self._try_pass():
+                    self._complete = True
+                    return
+
+    def _try_pass(self) -> bool:
+        with self._lock:
+            folders, self._dirty = self._dirty, set()
+        try:
+            self._claim()
+            self._copy_changes(folders)
+        except Exception as error:
+            with self._lock:
+                self._dirty |= folders
+            self._warn(f"Cannot sync to {self._root or 'sync_to'} ({error}). The run goes on, and retries.")
+            return False
+        return True
+
+    def _claim(self) -> None:
+        if not self._is_ours:
+            if self._remote_id() not in (None, self._id):
+                raise ExperimentExistsError("it holds another experiment, which is never overwritten")
+            self._make_folder(self._directory)
+            self._copy_file(self._directory, _layout.MANIFEST)
+            self._is_ours = True
+
+    def _remote_id(self) -> str | None:
+        path = self._remote(f"{self._directory}/{_layout.MANIFEST}")
+        if self._fs.get_file_info(path).type == self._not_found:
+            return None
+        with self._fs.open_input_stream(path) as stream:
+            return str(json.loads(stream.read()).get("id"))
+
+    def _copy_changes(self, folders: set[str]) -> None:
+        """Events are read first and written last, so that the mirror has whatever they speak of."""
+        events_size = os.path.getsize(f"{self._directory}/{_layout.EVENTS}")
+        with self._lock:
+            folders |= self._dirty
+            self._dirty = set()
+        folders.update(self._active())
+        folders.discard(self._directory)
+        for folder in sorted(folders):
+            self._copy_folder(folder)
+            folders.discard(folder)
+        with contextlib.suppress(FileNotFoundError):
+            self._copy_file(self._directory, _layout.RESULTS_CSV)
+        self._copy_file(self._directory, _layout.EVENTS, events_size)
+
+    def _copy_folder(self, folder: str) -> None:
+        import pyarrow.fs
+
+        if not os.path.isdir(folder):
+            return
+        if folder not in self._copied:
+            self._make_folder(folder)
+            # After a resume. Saved objects never change, so one of the right size is there already.
+            present = self._fs.get_file_info(
+                pyarrow.fs.FileSelector(self._remote(folder), allow_not_found=True)
+            )
+            self._copied[folder] = {info.base_name: (info.size, 0) for info in present if info.is_file}
+        vanished = False
+        with os.scandir(folder) as scan:
+            entries = list(scan)
+        for entry in entries:
+            if entry.is_dir(follow_symlinks=False):
+                self._copy_folder(entry.path)
+            elif entry.is_file() and not entry.name.endswith(_layout.PARTIAL):
+                try:
+                    self._copy_file(folder, entry.name)
+                except FileNotFoundError:
+                    if os.path.exists(entry.path):
+                        self._copied.pop(folder)  # it is the mirror's folder that has gone
+                        raise
+                    vanished = True
+        copied = self._copied[folder]
+        # An old checkpoint goes only when its successor is there.
+        for name in (
+            [] if vanished else set(filter(_layout.is_checkpoint, copied)) - {e.name for e in entries}
+        ):
+            with contextlib.suppress(FileNotFoundError):
+                self._fs.delete_file(self._remote(f"{folder}/{name}"))
+            del copied[name]
+
+    def _copy_file(self, folder: str, name: str, size: int | None = None) -> None:
+        copied = self._copied.setdefault(folder, {})
+        remote = self._remote(f"{folder}/{name}")
+        with open(f"{folder}/{name}", "rb") as source:
+            status = os.fstat(source.fileno())
+            never_changes = _layout.is_checkpoint(name) or folder == f"{self._directory}/{_layout.OBJECTS}"
+            version = (status.st_size if size is None else size, 0 if never_changes else status.st_mtime_ns)
+            if copied.get(name) == version:
+                return
+            upload = remote if self._uploads_are_atomic else remote + _layout.PARTIAL
+            with self._fs.open_output_stream(upload, compression=None) as copy:
+                self._pour(source if size is None else io.BytesIO(source.read(size)), copy)
+        if upload != remote:
+            self._fs.move(upload, remote)
+        copied[name] = version
+
+    def _pour(self, source: IO[bytes], sink: IO[bytes]) -> None:
+        while True:
+            self._progress_at = time.monotonic()
+            chunk = source.read(_CHUNK_BYTES)
+            if not chunk:
+                return
+            sink.write(chunk)
+
+    def _make_folder(self, folder: str) -> None:
+        if not self._uploads_are_atomic and self._remote(folder):
+            self._fs.create_dir(self._remote(folder))
+
+    def _remote(self, path: str) -> str:
+        if self._cancelled:
+            raise _Cancelled
+        inner = path[len(self._directory) + 1 :]
+        return posixpath.join(self._root, inner) if inner else self._root
+
+
+def _is_own(name: str) -> bool:
+    """Whether a file of the mirror belongs to the experiment. Its name cannot then lead out of the folder."""
+    top_level = (_layout.MANIFEST, _layout.EVENTS, _layout.RESULTS_CSV)
+    inside = name.startswith((f"{_layout.TRIALS}/", f"{_layout.OBJECTS}/"))
+    return (name in top_level or inside) and not name.endswith(_layout.PARTIAL)
+
+
+def _resolve(target: Any, directory: str) -> tuple[Any, str]:
+    import pyarrow.fs
+
+    if isinstance(target, pyarrow.fs.SubTreeFileSystem):
+        target = (target.base_fs, target.base_path)
+    elif isinstance(target, str) and "://" in target:
+        try:
+            target = pyarrow.fs.FileSystem.from_uri(target)
+        except (OSError, ValueError, NotImplementedError) as error:
+            scheme = target.partition("://")[0]  # the rest may hold a password
+            reason = str(error).replace(target, f"{scheme}://...")
+            raise InvalidArgumentError(f"pyarrow.fs cannot open sync_to: {reason}") from None
+    elif isinstance(target, str | os.PathLike) and os.fspath(target):
+        target = (pyarrow.fs.LocalFileSystem(), os.path.abspath(os.path.expanduser(target)))
+    if not (isinstance(target, tuple) and len(target) == 2 and isinstance(target[0], pyarrow.fs.FileSystem)):
+        raise InvalidArgumentError(
+            f"sync_to must be a path, a URI or a pair of a pyarrow file system and a path, not {target!r}."
+        )
+    filesystem, root = target[0], os.fspath(target[1])
+    if isinstance(filesystem, pyarrow.fs.LocalFileSystem):
+        root = os.path.abspath(root)
+        ours, theirs = os.path.realpath(directory), os.path.realpath(root)
+        if os.path.commonpath([ours, theirs]) == ours:
+            raise InvalidArgumentError(
+                f"sync_to ({root}) is inside the experiment's folder. Give another place."
+            )
+    return filesystem, root.rstrip("/") or root

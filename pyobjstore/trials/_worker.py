@@ -1,0 +1,132 @@
+"""A worker's loop. It needs nothing but a channel, so it is the same under every engine."""
+
+from __future__ import annotations
+
+import contextlib
+import faulthandler
+import gc
+import inspect
+import threading
+import time
+import traceback
+from collections.abc import Mapping
+from typing import Any
+
+from pyobjstore import InvalidArgumentError, Ref
+from pyobjstore.trials._configs import unpack
+from pyobjstore.trials._engine import Channel
+from pyobjstore.trials._layout import OUTPUT
+from pyobjstore.trials._messages import Begun, Ended, Loaded, Output, Ready, Recipe, Start
+from pyobjstore.trials._output import Capture
+from pyobjstore.trials._session import Session, StopTrial, activate, last_checkpoint
+from pyobjstore.trials._values import number_at, plain
+
+
+def bundle(trainable: Any, /, **params: Any) -> tuple[Any, dict[str, Any]]:
+    """The driver shares this, bound to the user's trainable and params."""
+    return trainable, params
+
+
+def serve(channel: Channel) -> None:
+    """Run trials until the driver dismisses this worker."""
+    sending = threading.RLock()
+
+    def send(message: Any) -> None:
+        with sending:
+            channel.send(message)
+
+    capture = Capture(lambda data: send(Output(data)))
+    faulthandler.enable(2)  # a crash in native code leaves its Python stack in the trial's log
+    collection_seconds = 0.001
+    with contextlib.suppress(EOFError):
+        send(Ready())
+        while True:
+            start = channel.receive()
+            send(Begun())
+            began = time.monotonic()
+            with capture.to(start.directory and f"{start.directory}/{OUTPUT}"):
+                ended = _attempt(start, send, channel)
+            del start
+            send(ended)
+            # Cycles can keep a trial's private copy of the data alive. This takes at most 5% of the time.
+            if (now := time.monotonic()) - began > 20 * collection_seconds:
+                gc.collect()
+                collection_seconds = time.monotonic() - now
+
+
+def _attempt(start: Start, send: Any, channel: Channel) -> Ended:
+    session = None
+    try:
+        recipe: Recipe = start.recipe.get()
+        trainable, params = recipe.bundle.load()()
+        if isinstance(trainable, type(recipe.bundle)):  # the user shared it too, and it may be a class
+            trainable = trainable.load()
+        config = unpack(start.config, start.config_refs)
+        config.update({key: value.get() for key, value in config.items() if isinstance(value, Ref)})
+        if start.seconds_left is not None:
+            send(Loaded())
+        session = Session(start, recipe, send, channel.receive)
+        with activate(session), contextlib.suppress(StopTrial):
+            (_run_class if inspect.isclass(trainable) else _run_function)(session, trainable, config, params)
+    except BaseException as error:
+        if not (isinstance(error, SystemExit) and not error.code):
+            return Ended("", _format(error))
+    return Ended((session and session.reason) or "", None)
+
+
+def _format(error: BaseException) -> str:
+    """The traceback from the user's first frame on."""
+    frames = error.__traceback__
+    while frames and frames.tb_next and frames.tb_frame.f_globals is globals():
+        frames = frames.tb_next
+    return "".join(traceback.format_exception(type(error), error, frames))
+
+
+def _run_function(session: Session, function: Any, config: dict[str, Any], params: dict[str, Any]) -> None:
+    result = function(config, **params)
+    if inspect.isgenerator(result):
+        with contextlib.closing(result):
+            for metrics in result:
+                session.report(_as_metrics(metrics, session))
+                if session.reason is not None:
+                    break
+    elif result is not None:
+        session.report(_as_metrics(result, session), final=True)
+
+
+def _run_class(session: Session, cls: Any, config: dict[str, Any], params: dict[str, Any]) -> None:
+    instance = cls()
+    save = getattr(instance, "save", lambda: None)
+    periods = [period for period in (session.recipe.checkpoint_every, session.recipe.interval) if period]
+
+    def save_if_due(is_last: bool) -> Any:
+        return save() if is_last or any((session.step + 1) % period == 0 for period in periods) else None
+
+    instance.setup(config, **params)
+    try:
+        if session.checkpoint is not None:
+            instance.load(last_checkpoint())
+        while session.reason is None:
+            try:
+                metrics = _as_metrics(instance.step(), session)
+            except StopIteration:
+                session.reason = ""
+            else:
+                session.report(metrics, save_if_due, final=bool(metrics.get("done")))
+        if session.checkpoint is None or session.checkpoint_step != session.step:
+            session.save_last(save())
+    finally:
+        if hasattr(instance, "cleanup"):
+            instance.cleanup()
+
+
+def _as_metrics(result: Any, session: Session) -> Mapping[str, Any]:
+    if isinstance(result, Mapping):
+        return result
+    number = number_at({"value": plain(result, brief=True)}, "value")
+    if number is None:
+        raise InvalidArgumentError(
+            f"The trainable gave a {type(result).__name__}, not a dict of metrics or a number. "
+            "To keep a model, pass it to trials.report(metrics, checkpoint=model)."
+        )
+    return {session.recipe.metric or "value": number}
