@@ -1,0 +1,172 @@
+"""All-reduce against MPICH and gloo: float32, summed in place, one process a rank."""
+
+import json
+import multiprocessing
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from concurrent.futures import ProcessPoolExecutor
+
+import numpy as np
+import pytest
+
+from benchmarks.measure import KIB, MIB
+
+SIZES = {"1 KiB": KIB, "1 MiB": MIB, "100 MiB": 100 * MIB}
+ROUNDS = 7
+ROUND_SECONDS = 0.05
+
+
+def measure(rank, size, bind):
+    """Seconds a call, by size. `bind(array)` gives a function that all-reduces that array."""
+
+    def total(value):
+        array = np.array([value], np.float32)
+        bind(array)()
+        return float(array[0])
+
+    def loop(array, call, count):
+        array[:] = values
+        total(0)  # starts the ranks together
+        start = time.perf_counter()
+        for _ in range(count):
+            call()
+        return total((time.perf_counter() - start) / count) / size
+
+    samples = {}
+    for label, nbytes in SIZES.items():
+        # Whole numbers, so that any order of addition gives the same sum. Long loops overflow
+        # to infinity, which costs the processor nothing extra.
+        base = np.random.default_rng(0).integers(1, 100, nbytes // 4, np.uint8)
+        values = base + np.uint8(rank)
+        array = np.empty(len(values), np.float32)
+        call = bind(array)
+        loop(array, call, 1)
+        assert np.array_equal(array, base * np.float32(size) + np.float32(sum(range(size))))
+        count = 1
+        while (seconds := loop(array, call, count)) * count < ROUND_SECONDS / 4:
+            count *= 4
+        count = max(1, int(ROUND_SECONDS / seconds))
+        samples[label] = [loop(array, call, count) for _ in range(ROUNDS if seconds < 0.3 else 3)]
+    return samples
+
+
+def on_ranks(function, size, *args):
+    with ProcessPoolExecutor(size, multiprocessing.get_context("fork")) as pool:
+        jobs = [pool.submit(function, rank, size, *args) for rank in range(size)]
+        return jobs[0].result()
+
+
+def our_rank(rank, size):
+    import pyobjstore
+
+    with pyobjstore.Group("bench", rank, size) as group:
+        return measure(rank, size, lambda array: lambda: group.allreduce(array))
+
+
+def ours(size):
+    import pyobjstore  # noqa: F401 - makes the ranks one job
+
+    return on_ranks(our_rank, size)
+
+
+def gloo_rank(rank, size, folder):
+    import torch
+    import torch.distributed as dist
+
+    def bind(array):
+        tensor = torch.from_numpy(array)
+        return lambda: dist.all_reduce(tensor)
+
+    dist.init_process_group("gloo", init_method=f"file://{folder}/meeting", rank=rank, world_size=size)
+    samples = measure(rank, size, bind)
+    dist.destroy_process_group()
+    return samples
+
+
+def gloo(size):
+    os.environ.update(GLOO_SOCKET_IFNAME="lo", OMP_NUM_THREADS="1")
+    import torch.distributed  # noqa: F401 - imported once, for all the ranks
+
+    with tempfile.TemporaryDirectory() as folder:
+        return on_ranks(gloo_rank, size, folder)
+
+
+def mpich_rank():
+    from mpi4py import MPI
+
+    world = MPI.COMM_WORLD
+    samples = measure(world.rank, world.size, lambda array: lambda: world.Allreduce(MPI.IN_PLACE, array))
+    if world.rank == 0:
+        print(json.dumps(samples))
+
+
+def mpich(size):
+    # Shared memory carries the data. Whatever else it opens stays on loopback.
+    os.environ.update(FI_PROVIDER="tcp", FI_TCP_IFACE="lo", UCX_TLS="self,sm")
+    launch = [
+        "mpiexec",
+        "-launcher",
+        "fork",
+        "-hosts",
+        "127.0.0.1",
+        "-localhost",
+        "127.0.0.1",
+        "-n",
+        str(size),
+    ]
+    if size <= len(os.sched_getaffinity(0)):
+        launch += ["-bind-to", "core"]
+    program = [sys.executable, "-c", "from benchmarks.test_collective import mpich_rank; mpich_rank()"]
+    return json.loads(subprocess.check_output([*launch, *program]).splitlines()[-1])
+
+
+@pytest.mark.parametrize("size", [2, 8])
+def test_allreduce(bench, size):
+    us = bench.run("pyobjstore", ours, size)
+    mpi = bench.run("MPICH", mpich, size, needs=["mpi4py", "mpiexec"])
+    torch = bench.run("gloo", gloo, size, needs=["torch"])
+    for label in SIZES:
+        name = f"All-reduce, {size} ranks, {label}"
+        mpi_target, gloo_target = (1 if label == "1 KiB" else 2, 3) if size == 2 else (None, None)
+        bench.row(f"{name}, against MPICH", us[label], [mpi[label]], target=mpi_target)
+        bench.row(f"{name}, against gloo", us[label], [torch[label]], target=gloo_target)
+
+
+def failing_rank(rank, size, failure):
+    import pyobjstore
+
+    array = np.zeros(KIB)
+    with pyobjstore.Group("bench", rank, size) as group:
+        group.barrier()
+        start = time.monotonic()
+        if rank == size - 1 and failure == "death":
+            os.kill(os.getpid(), signal.SIGKILL)
+        try:
+            group.allreduce(array[: -1 if rank == size - 1 else None])
+        except pyobjstore.Error:
+            pyobjstore.put(time.monotonic() - start, name=f"{failure}/{rank}")
+
+
+def seconds_to_raise(size):
+    import pyobjstore
+
+    slowest = {}
+    for failure in ("death", "mismatch"):
+        context = multiprocessing.get_context("fork")
+        ranks = [context.Process(target=failing_rank, args=(rank, size, failure)) for rank in range(size)]
+        for process in ranks:
+            process.start()
+        slowest[failure] = max(pyobjstore.get([f"{failure}/{rank}" for rank in range(size - 1)], timeout=60))
+        for process in ranks:
+            process.join()
+    return slowest
+
+
+def test_failures(bench):
+    us = bench.run("pyobjstore", seconds_to_raise, 8)
+    bench.row("Last of 8 ranks raises after one dies", us["death"], limit=1)
+    bench.row("Last of 8 ranks raises after a mismatch", us["mismatch"], limit=1)

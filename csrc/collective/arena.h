@@ -1,0 +1,57 @@
+/* The arena's layout, and the exchange: the one way in which ranks synchronize.
+ *
+ * Every rank has two mailboxes and uses them in turn. In exchange number `step` it
+ *   1. fills its mailbox of that step,
+ *   2. posts: stores `step` there,
+ *   3. waits until every rank has posted, and
+ *   4. reads the others' mailboxes of that step.
+ * No release is needed. A mailbox is next filled in step + 2, after every rank has posted step + 1,
+ * which each does only when it has finished reading. */
+#ifndef POS_ARENA_H
+#define POS_ARENA_H
+
+#include <stdatomic.h>
+
+#include "group.h"
+
+/* Processors fetch cache lines in pairs, so things with different writers lie this far apart. */
+#define ARENA_LINE 128
+
+typedef struct {
+    _Atomic uint32_t asleep[2]; /* futexes: 1 while a rank may be asleep in an even, or odd, step */
+} arena_header;
+
+typedef struct {
+    _Atomic uint64_t claim; /* the session plus one, or 0 while the seat is free */
+    _Atomic uint64_t pid;
+    _Atomic uint32_t departure; /* a group_presence, or 0 */
+} arena_seat;
+
+typedef struct {
+    _Atomic uint64_t step;
+    uint64_t signature;
+    _Atomic int32_t cpu; /* where the rank last ran */
+} arena_mailbox;
+
+/* The data that a mailbox holds: small enough to stay in the processor's cache. */
+static inline size_t arena_chunk_bytes(uint32_t size) { return size <= 32 ? 256 << 10 : 64 << 10; }
+
+/* From one rank's mailbox to the next rank's. */
+static inline size_t arena_stride(uint32_t size) { return ARENA_LINE + arena_chunk_bytes(size); }
+
+static inline arena_mailbox *arena_mailbox_of(const group_rank *self, uint64_t step, uint32_t rank) {
+    size_t index = (step & 1) * self->size + rank;
+    return (arena_mailbox *)(self->arena + ARENA_LINE * (1 + self->size) + index * arena_stride(self->size));
+}
+
+static inline char *arena_data_of(const group_rank *self, uint64_t step, uint32_t rank) {
+    return (char *)arena_mailbox_of(self, step, rank) + ARENA_LINE;
+}
+
+/* Enters the next exchange, whose mailbox the caller has filled. */
+void arena_post(group_rank *self);
+
+/* Waits, for a short while at most, until every rank has entered the exchange. */
+group_status arena_wait(group_rank *self);
+
+#endif

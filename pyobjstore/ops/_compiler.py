@@ -1,0 +1,221 @@
+"""Run the compiler, and learn from that same run which files the result depends on."""
+
+from __future__ import annotations
+
+import itertools
+import logging
+import os
+import re
+import shlex
+import shutil
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+
+from pyobjstore.errors import BuildError
+from pyobjstore.ops._request import Compiler, Request, is_cxx
+
+logger = logging.getLogger("pyobjstore.ops")
+
+_TARGET = "pyobjstore-inputs"
+# Make rules for the headers go to standard output, where one source's cannot overwrite another's.
+_COMPILE_FLAGS = ("-O3", "-fPIC", "-MD", "-MF", "-", "-MT", _TARGET)
+# An op's own `step` must not resolve to libc's. --trace lists the linker's inputs.
+_LINK_FLAGS = ("-shared", "-Wl,-Bsymbolic", "-Wl,--trace")
+# Options that name a file which neither list shows.
+_FILE_OPTION = r"(?s)(?:^@|,@|-specs=|-fplugin=|-fprofile-use=|--version-script[=,]|--dynamic-list[=,])(.+)"
+
+
+@dataclass
+class Outcome:
+    error: str | None = None
+    headers: list[str] = field(default_factory=list)  # with the sources
+    linked: list[str] = field(default_factory=list)
+
+
+def compile_library(request: Request, library: str) -> Outcome:
+    """Build `library`, writing nothing outside its folder."""
+    import subprocess  # a load from the cache has no use for it
+
+    folder = os.path.dirname(library)
+    outcome = Outcome()
+    for command in _commands(request, library):
+        logger.debug("running %s", shlex.join(command))
+        try:
+            done = subprocess.run(
+                command, stdin=subprocess.DEVNULL, capture_output=True, env={**os.environ, "TMPDIR": folder}
+            )
+        except OSError as error:
+            raise BuildError(
+                f"cannot run the compiler {command[0]!r}: {error.strerror}. Set CC or CXX to one that works"
+            ) from error
+        chatter = _read_file_lists(os.fsdecode(done.stdout), request, outcome)
+        message = done.stderr.decode(errors="replace").strip()
+        if done.returncode:
+            ending = f"exit status {done.returncode}" if done.returncode > 0 else f"signal {-done.returncode}"
+            outcome.error = (
+                f"the compiler ended with {ending}:\n{message or chatter}\ncommand: {shlex.join(command)}"
+            )
+            return outcome
+        if message:
+            logger.warning("the compiler says of %r:\n%s", request.sources[0], message)
+    outcome.linked = [path for path in outcome.linked if os.path.dirname(path) != folder]
+    outcome.error = _fault_of_result(request, library, outcome)
+    return outcome
+
+
+def _fault_of_result(request: Request, library: str, outcome: Outcome) -> str | None:
+    try:
+        with open(library, "rb") as file:
+            header = file.read(18)
+    except FileNotFoundError:
+        header = b""
+    if header[:4] != b"\x7fELF" or header[16:] not in (b"\3\0", b"\0\3"):  # ET_DYN, in either byte order
+        return "the compiler made no shared library. Check CC and CXX, and remove flags such as -c, -E and -o"
+    if not set(request.sources) <= set(outcome.headers):
+        return (
+            "the compiler did not list the headers that it read, so a change to one would go unseen. "
+            "Use GCC or Clang, pass its output on from any wrapper, and remove flags that start with -M"
+        )
+    return None
+
+
+def _commands(request: Request, library: str) -> Iterator[list[str]]:
+    """One command, unless C and C++ are mixed: then the C sources are compiled first."""
+    linker = request.compilers[-1]
+    inputs = []
+    for index, source in enumerate(request.sources):
+        if is_cxx(source) == linker.is_cxx:
+            inputs.append(source)
+        else:
+            inputs.append(f"{library}.{index}.o")
+            yield [*_compile_command(request, request.compilers[0]), "-c", source, "-o", inputs[-1]]
+    yield [
+        *_compile_command(request, linker),
+        *_LINK_FLAGS,
+        *inputs,
+        "-o",
+        library,
+        *request.link_flags,
+        "-lm",
+    ]
+
+
+def _compile_command(request: Request, compiler: Compiler) -> list[str]:
+    flags = request.flags
+    if len(request.compilers) > 1:  # each language gets only its own standard
+        flags = [f for f in flags if not f.startswith(("-std=", "--std=")) or ("++" in f) == compiler.is_cxx]
+    name = os.path.basename(compiler.programs[-1])
+    if compiler.is_cxx and "clang" not in name and ("g++" in name or "gnu" in name):
+        # Or a rebuilt op would share the statics of inline functions with its older, loaded self.
+        flags = ["-fno-gnu-unique", *flags]
+    # -MMD, common in CFLAGS, would leave the system's headers out.
+    return [word for word in (*compiler.command, *_COMPILE_FLAGS, *compiler.flags, *flags) if word != "-MMD"]
+
+
+def _read_file_lists(output: str, request: Request, outcome: Outcome) -> str:
+    """Add the make rules and the linker's trace in `output` to `outcome`, and return what is left.
+
+    Neither escapes a newline in a path, so a line goes on until it ends in a file that exists.
+    """
+    for folder in sorted(_header_folders(request), key=len, reverse=True):
+        if "\\" in folder:  # Clang turns a backslash into a slash
+            output = output.replace(_escaped(folder.replace("\\", "/")) + "/", _escaped(folder) + "/")
+    for source in request.sources:
+        if "\\" in os.path.basename(source):
+            folder, name = os.path.split(source)
+            output = output.replace(_escaped(folder + "/" + name.replace("\\", "/")), _escaped(source))
+    lines = output.replace(" \\\n ", " ").split("\n")
+    rest = []
+    while lines:
+        line = lines.pop(0)
+        if line.startswith(_TARGET + ":"):
+            while not os.path.isfile((paths := _prerequisites(line))[-1]) and lines:
+                line += "\n" + lines.pop(0)
+            outcome.headers += paths
+            continue
+        # Some linkers write "archive(member)", and some "-lname (path)".
+        spellings = [
+            line,
+            *line.rstrip(")").rsplit("(", 1),
+            *("\n".join([line, *lines[:n]]) for n in (1, 2, 3)),
+        ]
+        if path := next(filter(os.path.isfile, spellings), None):
+            outcome.linked.append(path)
+        else:
+            rest.append(line)
+    return "\n".join(rest).strip()
+
+
+def _escaped(path: str) -> str:
+    return re.sub(r"(\\*) ", r"\1\1\\ ", path).replace("#", "\\#").replace("$", "$$")
+
+
+def _prerequisites(rule: str) -> list[str]:
+    """The paths of a make rule, unescaped."""
+
+    def unescape(match: re.Match[str]) -> str:
+        slashes, blank = match.groups()
+        if blank == " " and len(slashes) % 2 == 0:
+            return slashes + "\0"
+        return slashes[: len(slashes) // 2] + blank
+
+    text = re.sub(r"(\\*)([ \t])", unescape, rule.removeprefix(_TARGET + ":"))
+    return [path for path in text.replace("\\#", "#").replace("$$", "$").split("\0") if path] or [""]
+
+
+def tool_files(request: Request, linked: Iterable[str] = ()) -> list[str]:
+    """The programs that do the work, and files that flags name."""
+    files = [program for compiler in request.compilers for program in compiler.programs]
+    files += filter(None, map(shutil.which, ("as", "ld")))
+    files += [match[1] for word in request.arguments if (match := re.search(_FILE_OPTION, word))]
+    # GCC's real compilers lie by its start-up files. This finds them even behind a wrapper script.
+    for folder in {os.path.dirname(path) for path in linked if path.endswith("crtbeginS.o")}:
+        for place in (folder, folder.replace("/lib/gcc/", "/libexec/gcc/")):
+            files += [f"{place}/{'cc1plus' if c.is_cxx else 'cc1'}" for c in request.compilers]
+    return [path for path in files if os.path.isfile(path) and os.access(path, os.R_OK)]
+
+
+def _option_values(arguments: list[str], *options: str) -> list[str]:
+    return [
+        word.removeprefix(option) or following
+        for word, following in itertools.pairwise([*arguments, ""])
+        for option in options
+        if word.startswith(option)
+    ]
+
+
+def _header_folders(request: Request) -> set[str]:
+    folders = [os.path.dirname(source) for source in request.sources]
+    folders += _option_values(request.arguments, "-I", "-iquote", "-isystem")
+    for variable in ("CPATH", "C_INCLUDE_PATH", "CPLUS_INCLUDE_PATH"):
+        folders += os.environ.get(variable, "").split(":")
+    return {folder.rstrip("/") for folder in folders if folder}
+
+
+def shadowing_paths(request: Request, outcome: Outcome) -> list[str]:
+    """Paths where nothing is now, but where a new file could be found instead of one that was read."""
+    folders = _header_folders(request)
+    names = set()
+    for header in set(outcome.headers) - set(request.sources):
+        names |= {header[len(folder) + 1 :] for folder in folders if header.startswith(folder + "/")}
+        if "/include/" in header:
+            names.add(header.rpartition("/include/")[2])
+        elif not header.startswith("/"):  # found through -I.
+            names.add(header)
+    absent = {_first_missing(folder, name) for folder in folders for name in names}
+    libraries = [
+        f"lib{name}{end}" for name in _option_values(request.link_flags, "-l") for end in (".so", ".a")
+    ]
+    absent |= {
+        _first_missing(at, name) for at in _option_values(request.link_flags, "-L") for name in libraries
+    }
+    return sorted(filter(None, absent))
+
+
+def _first_missing(path: str, name: str) -> str | None:
+    """One missing folder stands for all the headers under it, which keeps the list short."""
+    for part in name.split("/"):
+        path = f"{path}/{part}"
+        if not os.path.exists(path):
+            return path
+    return None

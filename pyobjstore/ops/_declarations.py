@@ -1,0 +1,66 @@
+"""Turn C declarations into cffi types, by way of the cache.
+
+Importing the C parser and running it takes some 30 ms, far more than the rest of a load.
+So its result is kept beside the builds, in cffi's own precompiled form.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import io
+from typing import Any, NamedTuple
+
+import _cffi_backend
+
+from pyobjstore.errors import InvalidArgumentError
+from pyobjstore.ops._records import Record, read_record, value_digest, write_record
+
+
+class Declarations(NamedTuple):
+    ffi: Any
+    # For each function, whether each parameter points to const: cffi's types do not say.
+    const_parameters: dict[str, list[bool]]
+
+
+def load_declarations(text: str, slot: str) -> Declarations:
+    if not isinstance(text, str):
+        raise InvalidArgumentError(f"declarations must be a string of C, such as 'int f(int);', not {text!r}")
+    path = f"{slot}/declarations-{value_digest([text, _cffi_backend.__version__])}"
+    record = read_record(path)
+    if record is None:
+        record = _parse(text)
+        with contextlib.suppress(OSError):  # a read-only cache still serves
+            write_record(path, record)
+    module: dict[str, Any] = {}
+    exec(record["module"], module)
+    return Declarations(module["ffi"], record["const_parameters"])
+
+
+def _parse(text: str) -> Record:
+    import cffi
+    from cffi import model, recompiler
+
+    ffi: Any = cffi.FFI()
+    module = io.StringIO()
+    try:
+        ffi.cdef(text)
+        recompiler.make_py_source(ffi, "op", module)  # type: ignore[no-untyped-call]
+    except (
+        cffi.CDefError,
+        cffi.FFIError,
+        cffi.VerificationError,
+        cffi.VerificationMissing,
+        NotImplementedError,
+    ) as error:
+        raise InvalidArgumentError(
+            f"cannot read the declarations: {error}\nWrite them in plain C, each ending in a semicolon, "
+            'without #include or extern "C"'
+        ) from None
+    const_parameters = {
+        name.removeprefix("function "): [
+            bool(getattr(arg, "quals", 0) & model.Q_CONST) for arg in declared.args
+        ]
+        for name, (declared, _) in ffi._parser._declarations.items()
+        if name.startswith("function ")
+    }
+    return {"module": module.getvalue(), "const_parameters": const_parameters}

@@ -1,0 +1,101 @@
+"""A loaded build, with its declared functions as attributes."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import pyobjstore
+from pyobjstore.errors import BuildError
+from pyobjstore.ops._cache import Build
+from pyobjstore.ops._declarations import load_declarations
+from pyobjstore.ops._pointers import PointerParameter
+
+# Never unloaded: threads, callbacks and returned pointers may outlive the Library.
+_OPEN_FLAGS = os.RTLD_NOW | os.RTLD_LOCAL | os.RTLD_NODELETE
+
+
+class Library:
+    """The functions, constants and variables that were declared to `ops.load`.
+
+    `ffi` is the cffi object, for making structs and callbacks, and `path` is the library's file.
+    A declared function of either name takes its place.
+    """
+
+    def __init__(self, build: Build, declarations: str) -> None:
+        ffi, const_parameters = load_declarations(
+            declarations, os.path.dirname(os.path.dirname(build.library))
+        )
+        if any(path.endswith("/pyobjstore.h") for path in build.manifest["inputs"]):
+            pyobjstore.c_library()
+        try:
+            with loadable_path(build.library) as path:
+                symbols = ffi.dlopen(path, _OPEN_FLAGS)
+        except OSError as error:
+            os.stat(build.library)  # FileNotFoundError tells the caller that it was pruned
+            raise BuildError(
+                f"{error}\nDefine any missing symbol, or add its library to link_flags: "
+                "-lNAME, and -LFOLDER with -Wl,-rpath,FOLDER"
+            ) from None
+        vars(self).update(ffi=ffi, _symbols=symbols, _file=build.library)
+        for name, const in const_parameters.items():
+            try:
+                function = getattr(symbols, name)
+            except (AttributeError, ffi.error):
+                raise BuildError(
+                    f"{name} is declared, but {build.manifest['sources']} define no such function. "
+                    'Check its name, and that it is not static; in C++ mark it extern "C"'
+                ) from None
+            vars(self)[name] = _checked(ffi, name, function, const)
+
+    def __getattr__(self, name: str) -> Any:
+        if name == "path":
+            return Path(self._file)
+        return getattr(vars(self).get("_symbols"), name)
+
+    def __setattr__(self, name: str, value: object) -> None:
+        setattr(self._symbols, name, value)
+
+    def __repr__(self) -> str:
+        return f"<pyobjstore.ops.Library {self._file!r}>"
+
+    def __reduce__(self) -> Any:
+        raise TypeError("a Library cannot be pickled: call ops.load in each process, which reuses the build")
+
+
+@contextlib.contextmanager
+def loadable_path(library: str) -> Iterator[str]:
+    """A path to a build that dlopen takes literally: it would expand $LIB, and cffi wants valid Unicode."""
+    if "$" not in library and library.isprintable():
+        yield library
+        return
+    # The loader knows a library by its path, so the part that names the build stays in it.
+    cache, *build = library.rsplit("/", 3)
+    fd = os.open(cache, os.O_PATH)
+    try:
+        yield "/".join([f"/proc/self/fd/{fd}", *build])
+    finally:
+        os.close(fd)
+
+
+def _checked(ffi: Any, name: str, function: Any, const: list[bool]) -> Callable[..., Any]:
+    """Wrap a C function so that its pointer parameters take arrays."""
+    pointers = [
+        (index, PointerParameter(ffi, ctype, const[index], f"argument {index + 1} of {name}").convert)
+        for index, ctype in enumerate(ffi.typeof(function).args)
+        if ctype.kind == "pointer"
+    ]
+
+    def call(*arguments: Any) -> Any:
+        converted = list(arguments)
+        if len(converted) >= len(const):  # or cffi reports the count
+            for index, convert in pointers:
+                converted[index] = convert(converted[index])
+        return function(*converted)
+
+    call.__name__ = call.__qualname__ = name
+    call.__doc__ = ffi.typeof(function).cname.replace("(*)", " " + name, 1)
+    return call

@@ -1,0 +1,54 @@
+"""The cache's small files: JSON behind a checksum, so that damage is never taken for content."""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+import json
+import os
+from typing import Any
+
+from pyobjstore.errors import BuildError
+
+FORMAT = 1
+
+Record = dict[str, Any]
+
+
+def value_digest(value: object) -> str:
+    return hashlib.sha256(json.dumps(value).encode()).hexdigest()[:32]
+
+
+def read_record(path: str) -> Record | None:
+    """Return the record, or None if it is missing or damaged."""
+    try:
+        with open(path, "rb", buffering=0) as file:
+            checksum, _, body = file.read().partition(b"\n")
+    except OSError:
+        return None
+    if checksum != _checksum(body):
+        return None
+    record: Record = json.loads(body)
+    if record["format"] > FORMAT:
+        raise BuildError(
+            f"{path!r} has op cache format {record['format']}, and this pyobjstore reads up to {FORMAT}. "
+            "Upgrade pyobjstore, or choose another cache with cache_dir= or PYOBJSTORE_OP_CACHE"
+        )
+    return record
+
+
+def write_record(path: str, record: Record) -> None:
+    """Write the record so that readers see all of it or none."""
+    body = json.dumps({"format": FORMAT, **record}).encode()
+    private = f"{path}.{os.urandom(8).hex()}"
+    try:
+        with open(private, "xb") as file:
+            file.write(_checksum(body) + b"\n" + body)
+        os.rename(private, path)
+    finally:
+        with contextlib.suppress(OSError):
+            os.unlink(private)
+
+
+def _checksum(body: bytes) -> bytes:
+    return hashlib.sha256(body).hexdigest().encode()
