@@ -37,13 +37,13 @@ def compile_library(request: Request, library: str) -> Outcome:
     import subprocess  # a load from the cache has no use for it
 
     folder = os.path.dirname(library)
+    # Temporary files go with the folder, even if the compiler is killed. Clang takes % for a wildcard.
+    environment = None if "%" in folder else {**os.environ, "TMPDIR": folder}
     outcome = Outcome()
     for command in _commands(request, library):
         logger.debug("running %s", shlex.join(command))
         try:
-            done = subprocess.run(
-                command, stdin=subprocess.DEVNULL, capture_output=True, env={**os.environ, "TMPDIR": folder}
-            )
+            done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, env=environment)
         except OSError as error:
             raise BuildError(
                 f"cannot run the compiler {command[0]!r}: {error.strerror}. Set CC or CXX to one that works"

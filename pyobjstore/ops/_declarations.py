@@ -44,7 +44,7 @@ def _parse(text: str) -> Record:
     module = io.StringIO()
     try:
         ffi.cdef(text)
-        recompiler.make_py_source(ffi, "op", module)  # type: ignore[no-untyped-call]
+        recompiler.make_py_source(ffi, "op", module)
     except (
         cffi.CDefError,
         cffi.FFIError,
