@@ -153,7 +153,8 @@ typedef struct {
 } pos_stats;
 
 pos_status pos_describe(pos_store *store, pos_id id, pos_object_info *info);
-/* Each returns how many entries it wrote. For pos_list, start with *cursor = 0 and stop at 0. */
+/* Each returns a count of entries. For pos_list, start with *cursor = 0 and stop at 0.
+ * pos_children writes none unless all fit. */
 int pos_list(pos_store *store, uint32_t *cursor, pos_object_info *infos, int capacity);
 int pos_children(pos_store *store, pos_id id, pos_id *children, int capacity);
 int pos_holder_pids(pos_store *store, pos_id id, int32_t *pids, int capacity);

@@ -1,0 +1,149 @@
+/* Entering and leaving the store. There is no daemon, so the chores are done here, by whoever
+ * comes by: reaping the dead on the way in; removing files and trimming memory on the way out. */
+#include <limits.h>
+#include <stdlib.h>
+
+#include "store.h"
+
+#define TICK_MS 100
+#define REAPS_PER_TICK 64
+#define DECAY_MS 30000
+
+void store_retain(pos_store *store) { atomic_fetch_add_explicit(&store->references, 1, memory_order_relaxed); }
+
+uint64_t store_warm_limit(pos_store *store) { return store->header->destroyed ? 0 : store->label.identity.capacity / 5 * 2; }
+
+/* Clocks of different time namespaces may disagree, so the past can seem to lie ahead. */
+static bool is_due(int64_t *last, int64_t now, int64_t interval) {
+    if (now >= *last && now - *last < interval) return false;
+    *last = now;
+    return true;
+}
+
+static pos_status join(pos_store *store) {
+    pos_status status = process_add(store, &store->session, store->pid);
+    if (!status && store->inherited_anchor) {
+        os_unmap(store->inherited_anchor, store->label.page_size);
+        store->inherited_anchor = NULL;
+    }
+    return status;
+}
+
+static pos_status begin_own_session(pos_store *store) {
+    session_note_namespace(store);
+    pos_status status = session_begin(store, &store->session);
+    int error = status || !store->session.anchor ? 0 : os_set_inherited(store->session.anchor, store->label.page_size, false);
+    if (!error) return status;
+    session_forget(store, &store->session);
+    return fail_system(error, "join the store");
+}
+
+pos_status store_enter_to_tidy(pos_store *store, double patience) {
+    pthread_mutex_lock(&store->gate);
+    pos_status status = store->session.number ? POS_OK : begin_own_session(store);
+    if (!status && !(status = lock_acquire(store, patience, false)) && !store->session.process && (status = join(store)))
+        lock_release(store);
+    if (status) {
+        pthread_mutex_unlock(&store->gate);
+        return status;
+    }
+    while (store->deferred_count) {
+        deferred_drop drop = store->deferred[--store->deferred_count];
+        mark_drop(store, drop.slot, drop.kind);
+    }
+    return POS_OK;
+}
+
+/* Returns whether another process was waiting. */
+static bool unlock(pos_store *store) {
+    bool wake = store->must_wake_waiters, contended = lock_release(store);
+    store->must_wake_waiters = false;
+    pthread_mutex_unlock(&store->gate);
+    if (wake) os_futex_wake(&store->header->name_events, INT_MAX);
+    return contended;
+}
+
+static bool trim_step(pos_store *store) { return heap_trim_step(store, HEAP_PAGES) || heap_trim_step(store, HEAP_SLABS); }
+
+static uint64_t warm_allowance(pos_store *store) {
+    uint64_t used = heap_used_bytes(store), ceiling = store->ceiling;
+    return MIN(store_warm_limit(store), ceiling - MIN(used, ceiling));
+}
+
+/* Leaves the lock, and takes it again for each step of the chores, so that others get their turn. */
+static pos_status leave_tidy(pos_store *store, uint64_t warm_goal) {
+    for (;;) {
+        uint64_t warm = heap_warm_bytes(store);
+        store->header->unneeded_warm_bytes = MIN(store->header->unneeded_warm_bytes, warm);
+        bool too_warm = warm > MIN(warm_goal, warm_allowance(store)) && os_now_ms() >= store->next_trim_ms;
+        /* Where the kernel will not take memory back, asking on every call would only waste time. */
+        if (too_warm && !trim_step(store)) store->next_trim_ms = os_now_ms() + TICK_MS;
+
+        uint32_t slot = DERIVED(store)->lists[LIST_TRASH].first;
+        pos_id trash = slot ? id_of(store, slot) : 0;
+        bool contended = unlock(store);
+        if (!trash && !too_warm) return POS_OK;
+        if (trash) spill_remove(store, trash);
+        else if (contended) os_yield();
+
+        pos_status status = store_enter_to_tidy(store, PATIENCE_SECONDS);
+        if (status) return status;
+        if ((slot = record_find_any(store, trash))) {
+            COMMIT(RECORD(store, slot)->may_have_file, false);
+            record_settle(store, slot);
+        }
+    }
+}
+
+void store_leave(pos_store *store) { leave_tidy(store, UINT64_MAX); }
+
+pos_status store_enter(pos_store *store) {
+    shared_header *header = store->header;
+    pos_status status = store_enter_to_tidy(store, PATIENCE_SECONDS);
+    if (status) return status;
+    int64_t now = os_now_ms();
+    if (is_due(&header->last_tick_ms, now, TICK_MS)) {
+        uint64_t warm = heap_warm_bytes(store), unneeded = MIN(warm, header->unneeded_warm_bytes);
+        process_reap_some(store, REAPS_PER_TICK);
+        if (is_due(&header->last_decay_ms, now, DECAY_MS)) {
+            /* Warm memory that a whole period did not need goes back. */
+            header->unneeded_warm_bytes = UINT64_MAX;
+            status = leave_tidy(store, heap_warm_bytes(store) - unneeded);
+            if (status || (status = store_enter_to_tidy(store, PATIENCE_SECONDS))) return status;
+        }
+    }
+    if (!header->destroyed) return POS_OK;
+    store_leave(store);
+    return fail(POS_BROKEN, "this store has been destroyed");
+}
+
+pos_status pos_trim(pos_store *store) {
+    pos_status status = store_enter_to_tidy(store, PATIENCE_SECONDS);
+    if (status) return status;
+    process_reap_some(store, PROCESS_LIMIT);
+    store->next_trim_ms = 0;
+    return leave_tidy(store, 0);
+}
+
+/* With no memory even for this, the mark lasts as long as the process. */
+static void defer(pos_store *store, deferred_drop drop) {
+    if (store->deferred_count == store->deferred_room) {
+        size_t room = MAX(2 * store->deferred_room, 64u);
+        deferred_drop *grown = realloc(store->deferred, room * sizeof *grown);
+        if (!grown) return;
+        store->deferred = grown;
+        store->deferred_room = room;
+    }
+    store->deferred[store->deferred_count++] = drop;
+}
+
+/* Finalizers call this, so it must not hang behind a stopped process. The next call finishes the job. */
+void store_drop_mark(pos_store *store, uint32_t slot, mark_kind kind) {
+    pthread_mutex_lock(&store->gate);
+    bool is_last = store->uses[slot][kind] <= 1;
+    double patience = store->deferred_count ? 0 : LONG_PATIENCE_SECONDS;
+    if (is_last) defer(store, (deferred_drop){slot, kind});
+    else store->uses[slot][kind]--;
+    pthread_mutex_unlock(&store->gate);
+    if (is_last && !store_enter_to_tidy(store, patience)) store_leave(store);
+}

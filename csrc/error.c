@@ -1,0 +1,25 @@
+#include <errno.h>
+#include <stdarg.h>
+#include <stdio.h>
+
+#include "store.h"
+
+static _Thread_local char message[POS_PATH_MAX + 512];
+
+const char *pos_error_message(void) { return message; }
+
+pos_status fail(pos_status status, const char *format, ...) {
+    va_list arguments;
+    va_start(arguments, format);
+    vsnprintf(message, sizeof message, format, arguments);
+    va_end(arguments);
+    return status;
+}
+
+pos_status fail_system(int error, const char *action) {
+    const char *advice = error == EMFILE   ? ". Close some files, or raise `ulimit -n`"
+                         : error == ENOMEM ? ". Check free memory, `ulimit -v` and vm.max_map_count"
+                         : error == EFBIG  ? ". Raise `ulimit -f`"
+                                           : "";
+    return fail(error == ENOSPC ? POS_FULL : POS_SYSTEM, "cannot %s: %s%s", action, strerror(error), advice);
+}

@@ -1,0 +1,57 @@
+/* The public calls that keep objects alive and end them. */
+#include "store.h"
+
+pos_status pos_redeem(pos_store *store, pos_id id, pos_id ticket) {
+    pos_status status = store_enter(store);
+    if (status) return status;
+    uint32_t slot = record_find(store, id), index = slot_of(ticket);
+    status = slot ? mark_take(store, slot, MARK_HOLD) : fail_stale();
+    if (!status && index && index < COUNT(store, TABLE_LINKS)) {
+        const shared_link *link = LINK(store, index);
+        if (link->target == id && !link->parent && make_id(link->generation, index) == ticket) {
+            link_remove(store, index);
+            record_settle(store, slot);
+        }
+    }
+    store_leave(store);
+    return status;
+}
+
+pos_status pos_hold(pos_store *store, pos_id id) { return pos_redeem(store, id, 0); }
+
+void pos_release(pos_store *store, pos_id id) {
+    if (id <= 0 || slot_of(id) >= store->label.slot_limit) return;
+    store_drop_mark(store, slot_of(id), MARK_HOLD);
+    store_release(store);
+}
+
+pos_id pos_ticket(pos_store *store, pos_id id) {
+    pos_status status = store_enter(store);
+    if (status) return status;
+    uint32_t slot = record_find(store, id), index = 0;
+    if (!(status = slot ? link_add(store, id, 0, 0, &index) : fail_stale())) record_settle(store, slot);
+    pos_id result = status ? status : make_id(LINK(store, index)->generation, index);
+    store_leave(store);
+    return result;
+}
+
+pos_status pos_delete(pos_store *store, pos_id id) {
+    pos_status status = store_enter(store);
+    if (status) return status;
+    uint32_t slot = record_find(store, id);
+    if (slot) record_end(store, slot);
+    store_leave(store);
+    return slot ? POS_OK : fail_stale();
+}
+
+pos_status pos_destroy(pos_store *store) {
+    pos_status status = store_enter_to_tidy(store, PATIENCE_SECONDS);
+    if (status) return status;
+    COMMIT(store->header->destroyed, true);
+    process_reap_some(store, PROCESS_LIMIT);
+    for (uint32_t slot = 1; slot < COUNT(store, TABLE_RECORDS); slot++)
+        if (RECORD(store, slot)->state == STATE_SEALED) record_end(store, slot);
+    name_announce(store);
+    store_leave(store);
+    return POS_OK;
+}

@@ -1,0 +1,287 @@
+#include "os.h"
+
+#include <dirent.h>
+#include <errno.h>
+#include <fcntl.h>
+#include <linux/futex.h>
+#include <sched.h>
+#include <signal.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/file.h>
+#include <sys/mman.h>
+#include <sys/resource.h>
+#include <sys/stat.h>
+#include <sys/statvfs.h>
+#include <sys/syscall.h>
+#include <time.h>
+#include <unistd.h>
+
+/* Newer than the oldest headers that we build with. */
+#ifndef MADV_POPULATE_WRITE
+#define MADV_POPULATE_WRITE 23
+#endif
+#ifndef MADV_COLLAPSE
+#define MADV_COLLAPSE 25
+#endif
+
+#define ERRNO_OF(call) (TEMP_FAILURE_RETRY(call) < 0 ? errno : 0)
+
+static int descriptor_or_errno(long fd) { return fd < 0 ? -errno : (int)fd; }
+
+/* ---- Processes and time ---- */
+
+int64_t os_now_ms(void) {
+    struct timespec now;
+    clock_gettime(CLOCK_MONOTONIC_COARSE, &now);
+    return now.tv_sec * 1000 + now.tv_nsec / 1000000;
+}
+
+double os_now_seconds(void) {
+    struct timespec now;
+    clock_gettime(CLOCK_MONOTONIC, &now);
+    return (double)now.tv_sec + (double)now.tv_nsec * 1e-9;
+}
+
+int os_pid(void) { return getpid(); }
+
+uint64_t os_pid_namespace(void) {
+    struct stat status;
+    return stat("/proc/self/ns/pid", &status) == 0 ? status.st_ino : 0;
+}
+
+bool os_pid_is_gone(int pid) { return pid > 0 && kill(pid, 0) < 0 && errno == ESRCH; }
+
+uint64_t os_page_size(void) { return (uint64_t)sysconf(_SC_PAGESIZE); }
+
+uint64_t os_memory_size(void) { return (uint64_t)sysconf(_SC_PHYS_PAGES) * os_page_size(); }
+
+uint64_t os_store_size_limit(void) {
+    struct rlimit addresses, file;
+    if (getrlimit(RLIMIT_AS, &addresses) < 0 || getrlimit(RLIMIT_FSIZE, &file) < 0) return UINT64_MAX;
+    return addresses.rlim_cur / 4 < file.rlim_cur ? addresses.rlim_cur / 4 : file.rlim_cur;
+}
+
+void os_yield(void) { sched_yield(); }
+
+void os_relax(void) {
+#if defined(__x86_64__)
+    __builtin_ia32_pause();
+#elif defined(__aarch64__)
+    __asm__ volatile("isb");
+#endif
+}
+
+bool os_futex_wait(void *word, uint32_t expected, double seconds) {
+    struct timespec timeout = {.tv_sec = (time_t)seconds};
+    timeout.tv_nsec = (long)((seconds - (double)timeout.tv_sec) * 1e9);
+    return syscall(SYS_futex, word, FUTEX_WAIT, expected, &timeout, NULL, 0) == 0 || errno == EAGAIN;
+}
+
+void os_futex_wake(void *word, int count) { syscall(SYS_futex, word, FUTEX_WAKE, count, NULL, NULL, 0); }
+
+int os_thread_start(pthread_t *thread, void *(*run)(void *), void *argument) {
+    sigset_t all, before;
+    sigfillset(&all);
+    pthread_sigmask(SIG_SETMASK, &all, &before);
+    int error = pthread_create(thread, NULL, run, argument);
+    pthread_sigmask(SIG_SETMASK, &before, NULL);
+    return error;
+}
+
+/* ---- Files ---- */
+
+int os_duplicate(int fd) { return descriptor_or_errno(fcntl(fd, F_DUPFD_CLOEXEC, 3)); }
+
+int os_reopen(int fd) {
+    char path[32];
+    snprintf(path, sizeof path, "/proc/self/fd/%d", fd);
+    return os_open_in(AT_FDCWD, path, O_RDWR);
+}
+
+static int open_if_same(int folder, const char *entry, const os_file *wanted) {
+    char target[POS_PATH_MAX] = {0};
+    /* By name first: a stat of someone's file on a dead server would hang. */
+    if (readlinkat(folder, entry, target, sizeof target - 1) < 0 || !strstr(target, "pyobjstore")) return -ENOENT;
+    int handle = os_open_in(folder, entry, O_PATH), fd = -ENOENT;
+    if (handle < 0) return handle;
+    os_file found;
+    if (!os_describe(handle, &found) && found.device == wanted->device && found.inode == wanted->inode)
+        fd = os_reopen(handle);
+    close(handle);
+    return fd;
+}
+
+int os_find_open_file(const os_file *file) {
+    int fd = -ENOENT;
+    DIR *processes = opendir("/proc");
+    if (!processes) return -errno;
+    for (struct dirent *process; fd < 0 && (process = readdir(processes));) {
+        char path[sizeof process->d_name + 16];
+        snprintf(path, sizeof path, "/proc/%s/fd", process->d_name);
+        DIR *descriptors = atoi(process->d_name) ? opendir(path) : NULL;
+        if (!descriptors) continue;
+        for (struct dirent *entry; fd < 0 && (entry = readdir(descriptors));)
+            fd = open_if_same(dirfd(descriptors), entry->d_name, file);
+        closedir(descriptors);
+    }
+    closedir(processes);
+    return fd;
+}
+
+int os_open_private_folder(const char *path, bool create) {
+    int fd = os_open_in(AT_FDCWD, path, O_PATH | O_DIRECTORY | O_NOFOLLOW);
+    if (fd == -ENOENT && create)
+        return mkdir(path, 0700) < 0 && errno != EEXIST ? -errno : os_open_private_folder(path, false);
+    if (fd < 0) return fd;
+    struct stat status;
+    int error = fstat(fd, &status) < 0 ? errno : status.st_uid != geteuid() ? EPERM : 0;
+    if (error) close(fd);
+    return error ? -error : fd;
+}
+
+int os_open_in(int folder, const char *name, int flags) {
+    return descriptor_or_errno(TEMP_FAILURE_RETRY(openat(folder, name, flags | O_CLOEXEC, 0600)));
+}
+
+int os_close(int fd) { return close(fd) < 0 && errno != EINTR ? errno : 0; }
+
+int os_remove_in(int folder, const char *name) { return ERRNO_OF(unlinkat(folder, name, 0)); }
+
+int os_describe(int fd, os_file *file) {
+    struct stat status;
+    if (fstat(fd, &status) < 0) return errno;
+    *file = (os_file){status.st_dev, status.st_ino, (uint64_t)status.st_size, (uint64_t)status.st_blocks * 512, status.st_nlink};
+    return 0;
+}
+
+int os_read(int fd, void *data, uint64_t size, uint64_t offset) {
+    for (uint64_t done = 0; done < size;) {
+        long count = TEMP_FAILURE_RETRY(pread(fd, (char *)data + done, size - done, (off_t)(offset + done)));
+        if (count <= 0) return count ? errno : ENODATA;
+        done += (uint64_t)count;
+    }
+    return 0;
+}
+
+int os_write(int fd, const void *data, uint64_t size, uint64_t offset) {
+    for (uint64_t done = 0; done < size;) {
+        long count = TEMP_FAILURE_RETRY(pwrite(fd, (const char *)data + done, size - done, (off_t)(offset + done)));
+        if (count <= 0) return count ? errno : ENOSPC;
+        done += (uint64_t)count;
+    }
+    return 0;
+}
+
+int os_fix_size(int fd, uint64_t size) {
+    int error = ERRNO_OF(ftruncate(fd, (off_t)size));
+    /* Only a memfd takes the seal; with it, no stray truncate can cause SIGBUS. */
+    if (!error) fcntl(fd, F_ADD_SEALS, F_SEAL_SHRINK);
+    return error;
+}
+
+int os_allocate(int fd, uint64_t offset, uint64_t size) {
+    return ERRNO_OF(fallocate(fd, 0, (off_t)offset, (off_t)size));
+}
+
+int os_allocate_disk(int fd, uint64_t size) {
+    int error;
+    do error = posix_fallocate(fd, 0, (off_t)size);
+    while (error == EINTR);
+    return error;
+}
+
+int os_punch(int fd, void *mapped, uint64_t offset, uint64_t size) {
+    int mode = FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE;
+    if (fd >= 0 && !ERRNO_OF(fallocate(fd, mode, (off_t)offset, (off_t)size))) return 0;
+    return ERRNO_OF(madvise(mapped, size, MADV_REMOVE));
+}
+
+uint64_t os_free_space(int fd) {
+    struct statvfs status;
+    return fstatvfs(fd, &status) < 0 || !status.f_blocks ? UINT64_MAX : status.f_bavail * status.f_frsize;
+}
+
+bool os_read_number(const char *path, const char *key, uint64_t *number) {
+    char text[8192] = "\n", pattern[64];
+    int fd = os_open_in(AT_FDCWD, path, O_RDONLY);
+    if (fd < 0) return false;
+    long count = TEMP_FAILURE_RETRY(read(fd, text + 1, sizeof text - 2));
+    close(fd);
+    snprintf(pattern, sizeof pattern, "\n%s", key);
+    char *line = count > 0 ? strstr(text, pattern) : NULL, *end;
+    if (!line) return false;
+    line += strlen(pattern);
+    uint64_t found = strtoull(line, &end, 10);
+    if (end != line) *number = found;
+    return end != line;
+}
+
+/* ---- Locks that end with their holder ---- */
+
+int os_lock_file(int fd) { return ERRNO_OF(flock(fd, LOCK_EX | LOCK_NB)); }
+
+void os_unlock_file(int fd) { flock(fd, LOCK_UN); }
+
+int os_lock_byte(int fd, uint64_t byte) {
+    struct flock lock = {.l_type = F_WRLCK, .l_start = (off_t)byte, .l_len = 1};
+    return ERRNO_OF(fcntl(fd, F_OFD_SETLK, &lock));
+}
+
+int os_test_byte(int fd, uint64_t byte, bool *locked) {
+    struct flock lock = {.l_type = F_WRLCK, .l_start = (off_t)byte, .l_len = 1};
+    int error = ERRNO_OF(fcntl(fd, F_OFD_GETLK, &lock));
+    *locked = lock.l_type != F_UNLCK;
+    return error;
+}
+
+/* ---- Memory ---- */
+
+void *os_map(void *fixed_address, uint64_t size, bool shared, int fd, uint64_t offset) {
+    int flags = (shared ? MAP_SHARED : MAP_PRIVATE) | MAP_NORESERVE | (fixed_address ? MAP_FIXED : 0) |
+                (fd < 0 ? MAP_ANONYMOUS : 0);
+    void *address = mmap(fixed_address, size, PROT_READ | PROT_WRITE, flags, fd, (off_t)offset);
+    if (address == MAP_FAILED) return NULL;
+    if (fd >= 0) madvise(address, size, MADV_DONTDUMP);
+    return address;
+}
+
+void *os_map_aligned(uint64_t size, bool shared, int fd, uint64_t offset) {
+    char *room = mmap(NULL, size + HUGE_PAGE, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+    if (room == MAP_FAILED) return NULL;
+    uint64_t lead = -(uintptr_t)room % HUGE_PAGE;
+    if (!os_map(room + lead, size, shared, fd, offset)) {
+        int error = errno;
+        munmap(room, size + HUGE_PAGE);
+        errno = error;
+        return NULL;
+    }
+    if (lead) munmap(room, lead);
+    munmap(room + lead + size, HUGE_PAGE - lead);
+    return room + lead;
+}
+
+void os_unmap(void *address, uint64_t size) { munmap(address, size); }
+
+int os_move_mapping(void *from, void *to, uint64_t size) {
+    return mremap(from, size, size, MREMAP_MAYMOVE | MREMAP_FIXED, to) == MAP_FAILED ? errno : 0;
+}
+
+int os_set_inherited(void *address, uint64_t size, bool inherited) {
+    return ERRNO_OF(madvise(address, size, inherited ? MADV_DOFORK : MADV_DONTFORK));
+}
+
+int os_collapse(void *address, uint64_t size) { return ERRNO_OF(madvise(address, size, MADV_COLLAPSE)); }
+
+int os_populate(void *address, uint64_t size) { return ERRNO_OF(madvise(address, size, MADV_POPULATE_WRITE)); }
+
+int os_touch(void *address, uint64_t size) {
+    for (uint64_t done = 0, page = os_page_size(); done < size; done += page) {
+        /* Wakes and moves nobody, but has the kernel read the word. */
+        char *word = (char *)address + done;
+        if (syscall(SYS_futex, word, FUTEX_CMP_REQUEUE_PRIVATE, 0, NULL, word + 4, 0) < 0 && errno != EAGAIN)
+            return errno;
+    }
+    return 0;
+}

@@ -1,0 +1,68 @@
+/* Every system call that the store makes. Unless it says otherwise, a function returns 0 or an errno. */
+#ifndef POS_OS_H
+#define POS_OS_H
+
+#include <pthread.h>
+
+#include "layout.h"
+
+/* Enough to tell whether a descriptor still stands for the file that it was opened on. */
+typedef struct {
+    uint64_t device, inode, size, allocated, links;
+} os_file;
+
+int64_t os_now_ms(void);     /* cheap, and a few ms coarse */
+double os_now_seconds(void); /* exact */
+int os_pid(void);
+uint64_t os_pid_namespace(void);
+bool os_pid_is_gone(int pid);
+uint64_t os_page_size(void);
+uint64_t os_memory_size(void);
+/* The largest store that this process's resource limits leave room for. */
+uint64_t os_store_size_limit(void);
+void os_yield(void);
+void os_relax(void);
+
+/* Returns false if the time ran out. */
+bool os_futex_wait(void *word, uint32_t expected, double seconds);
+void os_futex_wake(void *word, int count);
+/* The thread starts with every signal blocked. */
+int os_thread_start(pthread_t *thread, void *(*run)(void *), void *argument);
+
+/* Those that open a file return its descriptor, or minus an errno. */
+int os_duplicate(int fd);
+int os_reopen(int fd); /* a new open file description, so its locks are its own */
+int os_find_open_file(const os_file *file); /* through any process that has it open */
+int os_open_private_folder(const char *path, bool create);
+int os_open_in(int folder, const char *name, int flags);
+int os_close(int fd);
+int os_remove_in(int folder, const char *name);
+
+int os_describe(int fd, os_file *file);
+int os_read(int fd, void *data, uint64_t size, uint64_t offset); /* ENODATA past the end */
+int os_write(int fd, const void *data, uint64_t size, uint64_t offset);
+int os_fix_size(int fd, uint64_t size);
+int os_allocate(int fd, uint64_t offset, uint64_t size);
+int os_allocate_disk(int fd, uint64_t size);
+int os_punch(int fd, void *mapped, uint64_t offset, uint64_t size);
+uint64_t os_free_space(int fd); /* UINT64_MAX if the file system sets no limit */
+/* The number after `key` at the start of a line; an empty key gives the first number. */
+bool os_read_number(const char *path, const char *key, uint64_t *number);
+
+int os_lock_file(int fd);
+void os_unlock_file(int fd);
+int os_lock_byte(int fd, uint64_t byte);
+int os_test_byte(int fd, uint64_t byte, bool *locked);
+
+/* These return NULL on failure, with errno set. An fd of -1 gives zeros. */
+void *os_map(void *fixed_address, uint64_t size, bool shared, int fd, uint64_t offset);
+void *os_map_aligned(uint64_t size, bool shared, int fd, uint64_t offset); /* to a huge page */
+void os_unmap(void *address, uint64_t size);
+int os_move_mapping(void *from, void *to, uint64_t size);
+int os_set_inherited(void *address, uint64_t size, bool inherited);
+int os_collapse(void *address, uint64_t size);
+int os_populate(void *address, uint64_t size);
+/* Faults pages in without changing them, and fails where a plain access would raise SIGBUS. */
+int os_touch(void *address, uint64_t size);
+
+#endif

@@ -1,0 +1,166 @@
+/* Reading objects: a copy if that is cheaper, else a private mapping that pins the object. */
+#include <errno.h>
+#include <fcntl.h>
+#include <stdlib.h>
+
+#include "store.h"
+
+#define COPY_MAX (256 * KIB)
+
+static _Atomic uint64_t mappings, mapping_budget;
+
+/* The rest of the program needs mappings too, so past seven eighths of the limit views are copies. */
+static bool may_map(void) {
+    uint64_t limit = 65530;
+    if (!mapping_budget) {
+        os_read_number("/proc/sys/vm/max_map_count", "", &limit);
+        mapping_budget = limit - limit / 8;
+    }
+    return mappings < mapping_budget;
+}
+
+static pos_status read_bytes(pos_store *store, pos_id id, uint64_t place, void *to, uint64_t size) {
+    if (in_memory(place)) {
+        memcpy(to, BYTES_AT(store, place), size);
+        return POS_OK;
+    }
+    int fd;
+    pos_status status = spill_open_whole(store, id, size, O_RDONLY, &fd);
+    if (status) return status;
+    int error = os_read(fd, to, size, 0);
+    os_close(fd);
+    return error ? fail_system(error, "read a spill file") : POS_OK;
+}
+
+pos_status view_new(pos_store *store, store_view **view) {
+    if (!(*view = calloc(1, sizeof **view))) return fail_system(ENOMEM, "open an object");
+    (*view)->store = store;
+    pthread_mutex_init(&(*view)->writing, NULL);
+    store_retain(store);
+    return POS_OK;
+}
+
+/* Maps the view's part of its file; over its present mapping, if it has one. */
+static char *map_file(store_view *view, bool shared) {
+    bool on_disk = !in_memory(view->place);
+    int fd = on_disk ? -1 : backing_descriptor(view->store);
+    if (on_disk ? spill_open_whole(view->store, view->public.id, view->public.size, shared ? O_RDWR : O_RDONLY, &fd) : fd < 0)
+        return NULL;
+    char *mapping = view->mapping ? os_map(view->mapping, view->mapping_size, shared, fd, view->mapping_offset)
+                                  : os_map_aligned(view->mapping_size, shared, fd, view->mapping_offset);
+    if (!mapping) fail_system(errno, "map an object");
+    if (on_disk) os_close(fd);
+    return mapping;
+}
+
+bool view_map(store_view *view, bool shared) {
+    /* The kernel maps a huge page as one only if the mapping covers all of it. */
+    uint64_t start = in_memory(view->place) ? view->place : 0;
+    uint64_t step = in_memory(view->place) && !in_slab(view->store, start) && backing_uses_huge_pages(view->store)
+                        ? HUGE_PAGE : view->store->label.page_size;
+    view->mapping_offset = ROUND_DOWN(start, step);
+    view->mapping_size = ROUND_UP(start + view->public.size, step) - view->mapping_offset;
+    if (!(shared || may_map()) || !(view->mapping = map_file(view, shared))) return false;
+    mappings++;
+    view->public.data = view->mapping + (start - view->mapping_offset);
+    return true;
+}
+
+pos_status view_copy(store_view *view) {
+    if (posix_memalign(&view->copy, 64, view->public.size)) return fail_system(ENOMEM, "copy an object");
+    pos_status status = read_bytes(view->store, view->public.id, view->place, view->copy, view->public.size);
+    if (status) free(view->copy);
+    view->public.data = view->copy = status ? NULL : view->copy;
+    return status;
+}
+
+bool view_make_private(store_view *view) {
+    if (view->writes_through && !map_file(view, false)) {
+        char *copy = os_map(NULL, view->mapping_size, false, -1, 0);
+        if (!copy) return false;
+        memcpy(copy + ((char *)view->public.data - view->mapping), view->public.data, view->public.size);
+        if (os_move_mapping(copy, view->mapping, view->mapping_size)) {
+            os_unmap(copy, view->mapping_size);
+            return false;
+        }
+    }
+    view->writes_through = false;
+    return true;
+}
+
+void view_unpin(store_view *view) {
+    bool was_pinned = view->pinned;
+    view->pinned = false;
+    if (was_pinned) store_drop_mark(view->store, slot_of(view->public.id), MARK_PIN);
+}
+
+void view_free(store_view *view) {
+    if (view->mapping) {
+        os_unmap(view->mapping, view->mapping_size);
+        mappings--;
+    }
+    view_unpin(view);
+    store_release(view->store);
+    pthread_mutex_destroy(&view->writing);
+    free(view->copy);
+    free(view);
+}
+
+static pos_status pin(store_view *view, bool *is_mutable) {
+    pos_store *store = view->store;
+    pos_status status = store_enter(store);
+    if (status) return status;
+    uint32_t slot = record_find(store, view->public.id);
+    if (!(status = slot ? mark_take(store, slot, MARK_PIN) : fail_stale())) {
+        view->pinned = true;
+        view->public.size = RECORD(store, slot)->size;
+        view->place = RECORD(store, slot)->place;
+        *is_mutable = RECORD(store, slot)->is_mutable;
+    }
+    store_leave(store);
+    return status;
+}
+
+static pos_status open_view(store_view *view, bool shared) {
+    bool is_mutable;
+    pos_status status = pin(view, &is_mutable);
+    if (status) return status;
+    if (shared && in_memory(view->place)) {
+        view->public.data = BYTES_AT(view->store, view->place);
+        return POS_OK;
+    }
+    if (shared) return view_map(view, true) ? POS_OK : POS_SYSTEM;
+    /* A private mapping shows others' later writes, so it is no copy of a mutable object. */
+    if (view->public.size > COPY_MAX && !is_mutable && view_map(view, false)) return POS_OK;
+    status = view_copy(view);
+    view_unpin(view);
+    return status;
+}
+
+pos_status pos_map(pos_store *store, pos_id id, unsigned flags, pos_view **opened) {
+    store_view *view;
+    pos_status status = view_new(store, &view);
+    if (status) return status;
+    view->public.id = id;
+    if ((status = open_view(view, flags & POS_MAP_SHARED))) view_free(view);
+    else *opened = &view->public;
+    return status;
+}
+
+int pos_read(pos_store *store, pos_id id, char *buffer, uint64_t size) {
+    int start = (int)(-(uintptr_t)buffer % 64);
+    pos_status status = store_enter(store);
+    if (status) return status;
+    uint32_t slot = record_find(store, id);
+    uint64_t place = slot ? RECORD(store, slot)->place : PLACE_NONE;
+    bool quick = in_memory(place) && size <= POS_SMALL_MAX;
+    if (!slot) status = fail_stale();
+    else if (size > RECORD(store, slot)->size) status = fail(POS_INVALID, "the object has fewer than %lu bytes", size);
+    else status = quick ? read_bytes(store, id, place, buffer + start, size) : mark_take(store, slot, MARK_PIN);
+    store_leave(store);
+    if (!status && !quick) {
+        status = read_bytes(store, id, place, buffer + start, size);
+        store_drop_mark(store, slot, MARK_PIN);
+    }
+    return status ? status : start;
+}
