@@ -106,7 +106,7 @@ static int open_if_same(int folder, const char *entry, const os_file *wanted) {
     if (readlinkat(folder, entry, target, sizeof target - 1) < 0 || !strstr(target, "pyobjstore")) return -ENOENT;
     int handle = os_open_in(folder, entry, O_PATH), fd = -ENOENT;
     if (handle < 0) return handle;
-    os_file found;
+    os_file found = {0};
     if (!os_describe(handle, &found) && found.device == wanted->device && found.inode == wanted->inode)
         fd = os_reopen(handle);
     close(handle);

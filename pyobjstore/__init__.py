@@ -47,10 +47,10 @@ from pyobjstore.errors import (
 )
 
 if TYPE_CHECKING:
-    from pyobjstore._codecs import Pickler, Serialized, deserialize, register_type, serialize
+    from pyobjstore._codecs import Pickler, Serialized, describe, deserialize, register_type, serialize
     from pyobjstore._share import share
     from pyobjstore.collective import Group
-    from pyobjstore.datasets import PackedList, SharedArray, explain, load, save
+    from pyobjstore.datasets import Explanation, PackedList, SharedArray, explain, load, save
     from pyobjstore.executor import Executor
     from pyobjstore.registry import Registry
     from pyobjstore.remote import serve
@@ -59,8 +59,10 @@ __version__ = "0.1.0"
 
 # Imported on first use, which keeps `import pyobjstore` quick.
 _LAZY = {
-    **dict.fromkeys(["Pickler", "Serialized", "deserialize", "register_type", "serialize"], "_codecs"),
-    **dict.fromkeys(["PackedList", "SharedArray", "explain", "load", "save"], "datasets"),
+    **dict.fromkeys(
+        ["Pickler", "Serialized", "describe", "deserialize", "register_type", "serialize"], "_codecs"
+    ),
+    **dict.fromkeys(["Explanation", "PackedList", "SharedArray", "explain", "load", "save"], "datasets"),
     "Executor": "executor",
     "Group": "collective",
     "Registry": "registry",
@@ -69,11 +71,11 @@ _LAZY = {
 }
 
 __all__ = [
-    "BuildError", "Draft", "Error", "Executor", "FrameDraft", "Group", "InvalidArgumentError", "NameTakenError",
+    "BuildError", "Draft", "Error", "Executor", "Explanation", "FrameDraft", "Group", "InvalidArgumentError", "NameTakenError",
     "ObjectInfo", "ObjectNotFoundError", "PackedList", "Pickler", "Ref", "Registry", "ResourceError",
     "SerializationError", "Serialized", "SharedArray", "Stats", "Store", "StoreError", "StoreFullError",
-    "StoreInfo", "WaitTimeoutError", "WorkerDiedError", "c_library", "check", "create", "delete", "deserialize",
-    "explain", "find", "get", "get_include", "get_or_put", "job_store", "limits", "load", "names", "put",
+    "StoreInfo", "WaitTimeoutError", "WorkerDiedError", "c_library", "check", "create", "delete", "describe",
+    "deserialize", "explain", "find", "get", "get_include", "get_or_put", "job_store", "limits", "load", "names", "put",
     "register_type", "save", "serialize", "serve", "share", "stats", "stores", "trim", "wait",
 ]  # fmt: skip
 

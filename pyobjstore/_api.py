@@ -7,11 +7,12 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING, Any, TypeVar, overload
 
 from pyobjstore import _connection, _store
-from pyobjstore._binding import LIBRARY_PATH, ffi
+from pyobjstore._binding import LIBRARY_PATH, ffi, warn
 from pyobjstore._draft import Draft
 from pyobjstore._info import Stats
 from pyobjstore._ref import Ref
 from pyobjstore._store import Store
+from pyobjstore.errors import Error
 
 if TYPE_CHECKING:
     from numpy.typing import DTypeLike
@@ -35,9 +36,10 @@ def _open_job() -> Store:
     return _job
 
 
-def stores() -> list[Store]:
-    """Every store of this user on this machine."""
-    return list(map(_store.wrap, _connection.to_all()))
+def stores(on_error: Callable[[str, Error], None] | None = None) -> list[Store]:
+    """Every store of this user on this machine. One that cannot be opened goes to `on_error`, or is logged."""
+    report = on_error or (lambda name, error: warn(f"cannot open the store {name!r}: {error}"))
+    return list(map(_store.wrap, _connection.to_all(report)))
 
 
 def put(value: T, name: str | None = None, *, replace: bool = False) -> Ref[T]:

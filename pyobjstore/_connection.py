@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 
 from pyobjstore import _job, _named, _procfs, _spill_folders, limits
 from pyobjstore._binding import call, ffi, lib
-from pyobjstore.errors import InvalidArgumentError, StoreError
+from pyobjstore.errors import Error, InvalidArgumentError, StoreError
 
 _CAPACITY_MAX = 1 << 44
 
@@ -146,19 +146,25 @@ def to_address(address: Address) -> Connection | None:
     return None
 
 
-def to_all() -> Iterator[Connection]:
-    """Every store of this user that has been used and can be opened."""
+def to_all(on_error: Callable[[str, Error], None]) -> Iterator[Connection]:
+    """Every store of this user that has been used."""
     for name in _named.names():
-        with contextlib.suppress(StoreError, InvalidArgumentError):
+        try:
             if (fd := _named.open_existing(path := _named.path_of(name))) is not None:
                 with _closing(fd):
                     yield _connect(fd, name, path)
+        except Error as error:
+            on_error(name, error)
     visited = set()
     for seen in _procfs.all_stores():
         if seen.store_id not in visited and (opened := _procfs.reopen(seen)):
             visited.add(seen.store_id)
-            with _closing(opened.fd), contextlib.suppress(StoreError):
-                yield _connect(opened.fd)
+            try:
+                with _closing(opened.fd):
+                    if _is_formatted(opened.fd):
+                        yield _connect(opened.fd)
+            except Error as error:
+                on_error(seen.store_id, error)
 
 
 def remove_file(connection: Connection) -> None:

@@ -14,7 +14,7 @@ import struct
 import zlib
 from collections.abc import Callable, Container
 
-from pyobjstore import _procfs
+from pyobjstore import _procfs, limits
 from pyobjstore.errors import InvalidArgumentError
 
 _FLOCK = struct.Struct("hhqqi4x")
@@ -42,14 +42,9 @@ def default_base() -> str:
     """The first usual place that is writable and on a disk; spilling to RAM would gain nothing."""
     candidates = [os.environ.get("TMPDIR", ""), "/var/tmp", "/tmp", os.path.expanduser("~/.cache")]
     writable = [os.path.abspath(path) for path in candidates if _is_writable(path)]
-    return next((path for path in writable if not is_in_ram(path)), writable[0] if writable else "/var/tmp")
-
-
-def is_in_ram(path: str) -> bool:
-    device = os.stat(path).st_dev
-    number = f"{os.major(device)}:{os.minor(device)}".encode()
-    mounts = _procfs.read(_procfs.own_pid(), "mountinfo").splitlines()
-    return any(line.split()[2] == number for line in mounts if b" - tmpfs " in line or b" - ramfs " in line)
+    return next(
+        (path for path in writable if not limits.is_in_ram(path)), writable[0] if writable else "/var/tmp"
+    )
 
 
 def place_of(directory: str) -> str:

@@ -76,6 +76,13 @@ def memory_cgroup() -> MemoryCgroup | None:
     return min(found, default=None)
 
 
+def is_in_ram(path: str | os.PathLike[str]) -> bool:
+    """Whether files at `path` take memory rather than disk."""
+    device = os.stat(path).st_dev
+    in_ram = (line for line in _lines("/proc/self/mountinfo") if " - tmpfs " in line or " - ramfs " in line)
+    return any(line.split()[2] == f"{os.major(device)}:{os.minor(device)}" for line in in_ram)
+
+
 def _ram() -> int:
     return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
 
