@@ -60,17 +60,24 @@ def on_ranks(function, size, *args):
         return jobs[0].result()
 
 
-def our_rank(rank, size):
+def our_rank(rank, size, as_tensor):
     import pyobjstore
 
+    def bind(array):
+        data = sys.modules["torch"].from_numpy(array) if as_tensor else array
+        return lambda: group.allreduce(data)
+
     with pyobjstore.Group("bench", rank, size) as group:
-        return measure(rank, size, lambda array: lambda: group.allreduce(array))
+        return measure(rank, size, bind)
 
 
-def ours(size):
+def ours(size, as_tensor):
     import pyobjstore  # noqa: F401 - makes the ranks one job
 
-    return on_ranks(our_rank, size)
+    if as_tensor:
+        import torch  # noqa: F401
+
+    return on_ranks(our_rank, size, as_tensor)
 
 
 def gloo_rank(rank, size, folder):
@@ -126,14 +133,15 @@ def mpich(size):
 
 @pytest.mark.parametrize("size", [2, 8])
 def test_allreduce(bench, size):
-    us = bench.run("pyobjstore", ours, size)
+    us = bench.run("pyobjstore", ours, size, False)
+    tensors = bench.run("pyobjstore", ours, size, True, needs=["torch"])
     mpi = bench.run("MPICH", mpich, size, needs=["mpi4py", "mpiexec"])
     torch = bench.run("gloo", gloo, size, needs=["torch"])
     for label in SIZES:
         name = f"All-reduce, {size} ranks, {label}"
         mpi_target, gloo_target = (1 if label == "1 KiB" else 2, 3) if size == 2 else (None, None)
-        bench.row(f"{name}, against MPICH", us[label], [mpi[label]], target=mpi_target)
-        bench.row(f"{name}, against gloo", us[label], [torch[label]], target=gloo_target)
+        bench.row(f"{name} array", us[label], [mpi[label]], target=mpi_target)
+        bench.row(f"{name} tensor", tensors[label], [torch[label]], target=gloo_target)
 
 
 def failing_rank(rank, size, failure):

@@ -12,6 +12,8 @@
 /* Several times the cost of sleeping and being woken on an idle core. */
 #define SPIN_NS 100000
 #define SPINS_PER_CHECK 32
+#define SLOW_YIELD_NS 500000
+#define STEPS_WITHOUT_YIELD 512
 #define SLEEP_NS 50000000
 
 static arena_seat *seat_of(const group_rank *self, uint32_t rank) {
@@ -86,18 +88,28 @@ static void relax(void) {
 #endif
 }
 
-static bool spin(const group_rank *self) {
-    uint32_t missing = first_missing(self, 0);
+/* Yielding to another rank is several times cheaper than sleeping. But a yield that goes to some other
+ * program loses a whole time slice, so after a slow one this rank sleeps instead for a while. */
+static bool yield(group_rank *self) {
+    if (self->step < self->no_yield_until) return false;
+    int64_t start = now_ns();
+    sched_yield();
+    if (now_ns() - start > SLOW_YIELD_NS) self->no_yield_until = self->step + STEPS_WITHOUT_YIELD;
+    return true;
+}
+
+static bool spin(group_rank *self) {
+    uint32_t missing = 0;
     int64_t deadline = 0;
-    while (missing < self->size) {
-        if (missing_rank_needs_this_cpu(self, missing)) return false;
-        for (int i = 0; i < SPINS_PER_CHECK; i++) {
-            if ((missing = first_missing(self, missing)) == self->size) return true;
-            relax();
-        }
+    while ((missing = first_missing(self, missing)) < self->size) {
         int64_t now = now_ns();
         if (!deadline) deadline = now + SPIN_NS;
         if (now > deadline) return false;
+        if (missing_rank_needs_this_cpu(self, missing)) {
+            if (!yield(self)) return false;
+        } else {
+            for (int i = 0; i < SPINS_PER_CHECK && !group_has_arrived(self, missing); i++) relax();
+        }
     }
     return true;
 }

@@ -1,12 +1,11 @@
 /* The arena's layout, and the exchange: the one way in which ranks synchronize.
  *
- * Every rank has two mailboxes and uses them in turn. In exchange number `step` it
- *   1. fills its mailbox of that step,
- *   2. posts: stores `step` there,
- *   3. waits until every rank has posted, and
- *   4. reads the others' mailboxes of that step.
- * No release is needed. A mailbox is next filled in step + 2, after every rank has posted step + 1,
- * which each does only when it has finished reading. */
+ * In exchange number `step`, a rank stores that number in its mailbox and waits until all have.
+ * Data moves in chunks, through buffers. A chunk takes one or two exchanges.
+ *
+ * Every rank has two mailboxes, for even and odd steps, and two buffers, for even and odd chunks.
+ * So nothing is ever released: before a rank uses one again it has passed an exchange with the other,
+ * which its peers enter only when they have finished reading. */
 #ifndef POS_ARENA_H
 #define POS_ARENA_H
 
@@ -33,10 +32,10 @@ typedef struct {
     _Atomic int32_t cpu; /* where the rank last ran */
 } arena_mailbox;
 
-/* The data that a mailbox holds: small enough to stay in the processor's cache. */
-static inline size_t arena_chunk_bytes(uint32_t size) { return size <= 32 ? 256 << 10 : 64 << 10; }
+/* Small enough to stay in the processor's cache, and large enough to make exchanges rare. */
+static inline size_t arena_chunk_bytes(uint32_t size) { return size <= 32 ? 512 << 10 : 128 << 10; }
 
-/* From one rank's mailbox to the next rank's. */
+/* From one rank's mailbox and buffer to the next rank's. */
 static inline size_t arena_stride(uint32_t size) { return ARENA_LINE + arena_chunk_bytes(size); }
 
 static inline arena_mailbox *arena_mailbox_of(const group_rank *self, uint64_t step, uint32_t rank) {
@@ -44,11 +43,12 @@ static inline arena_mailbox *arena_mailbox_of(const group_rank *self, uint64_t s
     return (arena_mailbox *)(self->arena + ARENA_LINE * (1 + self->size) + index * arena_stride(self->size));
 }
 
-static inline char *arena_data_of(const group_rank *self, uint64_t step, uint32_t rank) {
-    return (char *)arena_mailbox_of(self, step, rank) + ARENA_LINE;
+/* A rank's buffer for the current chunk. */
+static inline char *arena_buffer_of(const group_rank *self, uint32_t rank) {
+    return (char *)arena_mailbox_of(self, self->chunk, rank) + ARENA_LINE;
 }
 
-/* Enters the next exchange, whose mailbox the caller has filled. */
+/* Enters the next exchange. */
 void arena_post(group_rank *self);
 
 /* Waits, for a short while at most, until every rank has entered the exchange. */

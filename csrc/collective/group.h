@@ -47,6 +47,8 @@ typedef struct {
     char *arena;
     uint32_t rank, size;
     uint64_t step;           /* the exchanges that this rank has entered */
+    uint64_t chunk;          /* the chunks that it has begun */
+    uint64_t no_yield_until; /* a step */
     group_plan plan;         /* the collective in progress */
     const group_segment *segments;
     size_t segment_count;

@@ -9,9 +9,10 @@
 #define VECTORIZED
 #endif
 
-/* `own` is both read and written, but only element by element. */
+/* Inputs are overwritten, but only element by element. */
 #if defined(__clang__)
-#define EACH(i, count) for (size_t i = 0; i < count; i++)
+#pragma clang diagnostic ignored "-Wpass-failed"
+#define EACH(i, count) _Pragma("clang loop vectorize(assume_safety)") for (size_t i = 0; i < count; i++)
 #else
 #define EACH(i, count) _Pragma("GCC ivdep") for (size_t i = 0; i < count; i++)
 #endif
@@ -72,8 +73,8 @@ static inline uint16_t to_float16(float value) {
 #define LESSER(a, b) ((a) < (b) ? (a) : (b))
 #define GREATER(a, b) ((a) > (b) ? (a) : (b))
 /* As in numpy, a NaN wins. */
-#define LESSER_OR_NAN(a, b) (((a) < (b)) | ((a) != (a)) ? (a) : (b))
-#define GREATER_OR_NAN(a, b) (((a) > (b)) | ((a) != (a)) ? (a) : (b))
+#define LESSER_OR_NAN(a, b) ((a) < (b) || (a) != (a) ? (a) : (b))
+#define GREATER_OR_NAN(a, b) ((a) > (b) || (a) != (a) ? (a) : (b))
 
 static inline const char *values_of(const reduction *job, uint32_t rank) {
     return rank == job->rank ? job->own : job->peers + rank * job->stride;

@@ -7,7 +7,7 @@
 
 typedef struct {
     char *own;         /* this rank's values, and then the result */
-    char *copy;        /* gets the result as well, unless NULL */
+    char *copy;        /* gets the result as well, unless NULL; may be a peer's values */
     const char *peers; /* rank r's values are at peers + r * stride */
     size_t stride;
     size_t nbytes;

@@ -19,6 +19,7 @@ _FLOATS = {"float16", "bfloat16", "float32", "float64"}
 _COMPLEX_PARTS = {"complex64": "float32", "complex128": "float64"}
 
 BYTES = ffi.typeof("char[]")
+_POINTER = ffi.typeof("void *")
 SEGMENTS = ffi.typeof("group_segment[]")
 
 
@@ -98,6 +99,7 @@ class Operands:
         self._written = written
         self._torch: Any = sys.modules.get("torch")
         self._tensor_type = self._torch.Tensor if self._torch else ()
+        self.is_one_tensor = isinstance(data, self._tensor_type)
         self._arrays = self._listed(data)
         self._copies: dict[int, Any] = {}
         for index, array in enumerate(self._arrays):
@@ -137,7 +139,7 @@ class Operands:
                 f"on {tensor.device}: convert it with cpu(), to_dense() or dequantize()"
             )
         layout = Layout(_dtype_name(tensor.dtype), tuple(tensor.shape), tensor.nbytes)
-        if not tensor.is_contiguous() or tensor.is_conj() or tensor.is_neg():
+        if not _lies_as_it_reads(tensor):
             if self._written and any(
                 n > 1 and not step for n, step in zip(tensor.shape, tensor.stride(), strict=True)
             ):
@@ -174,6 +176,17 @@ class Operands:
                 array[...] = copy
             else:
                 array.detach().copy_(copy)
+
+
+def tensor_memory(tensor: Any) -> Any:
+    """A pointer to a plain CPU tensor's data. Raises ValueError for any other tensor."""
+    if tensor.is_cpu and _lies_as_it_reads(tensor) and (address := tensor.data_ptr()):
+        return ffi.cast(_POINTER, address)
+    raise ValueError("not a plain tensor")
+
+
+def _lies_as_it_reads(tensor: Any) -> bool:
+    return bool(tensor.is_contiguous() and not tensor.is_conj() and not tensor.is_neg())
 
 
 def _address_of(array: Any) -> int:

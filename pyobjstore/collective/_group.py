@@ -23,6 +23,7 @@ from pyobjstore.collective._calls import (
     bare_plan,
     check_op,
     make_plan,
+    tensor_memory,
 )
 from pyobjstore.collective._native import ffi, lib
 from pyobjstore.collective._seat import Roll, Seat, take_down, take_seat
@@ -69,7 +70,7 @@ class Group:
         self.timeout = timeout
         self._busy = threading.Lock()
         self._ending: tuple[type[Error], str] | None = None  # what every further call raises
-        # For all-reduces of one contiguous array that were seen before: the way round all checks.
+        # All-reduces of a single array that have passed the checks before, which cost more than a small call.
         self._known: dict[object, tuple[Plan, Any]] = {}
         store = pyobjstore.job_store() if store is None else store
         self._seat, notice = take_seat(store, name, self.rank, self.size)
@@ -82,22 +83,23 @@ class Group:
 
     def allreduce(self, data: Any, op: Literal["sum", "mean", "min", "max"] = "sum") -> None:
         """Replace an array, a CPU tensor or each of a list of them by its reduction over all ranks."""
-        if type(data) is np.ndarray:
-            try:
-                plan, c_plan = self._known[op, data.dtype, data.shape]
-                memory = _from_buffer(BYTES, data, True)  # refuses read-only and scattered data
-            except (KeyError, TypeError, ValueError):
-                pass
-            else:
-                return self._run(plan, _run_one, ((c_plan, memory),))
+        kind = type(data)
+        try:
+            plan, c_plan = self._known[kind, op, data.dtype, data.shape]
+            # Both refuse data that is scattered or read-only.
+            memory = _from_buffer(BYTES, data, True) if kind is np.ndarray else tensor_memory(data)
+        except (AttributeError, KeyError, TypeError, ValueError, RuntimeError):
+            pass
+        else:
+            return self._run(plan, _run_one, ((c_plan, memory),))
         with self._refusing_together():
             check_op(op)
             operands = Operands(data, written=True)
             plan = make_plan(op, 0, tuple(operands.layouts))
-        if type(data) is np.ndarray:
+        if kind is np.ndarray or operands.is_one_tensor:
             if len(self._known) == _KNOWN_PLANS:
                 self._known.clear()
-            self._known[op, data.dtype, data.shape] = plan, plan.passes[0][0]
+            self._known[kind, op, data.dtype, data.shape] = plan, plan.passes[0][0]
         self._run_on(plan, operands)
 
     def broadcast(self, data: Any, root: int = 0) -> None:

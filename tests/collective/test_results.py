@@ -165,7 +165,16 @@ def test_tensors_parameters_and_bfloat16(store):
         assert torch.equal(half, sum(half.float() for half in halves).bfloat16())
         assert conjugate.item() == -3j
 
+    def repeat(group):
+        dense, spaced = torch.ones(2), torch.ones(4)
+        for tensor in (dense, dense, spaced[::2]):
+            group.allreduce(tensor)
+        return dense.tolist(), spaced.tolist()
+
+    assert on_ranks(store, 2, repeat) == [([4, 4], [2, 1, 2, 1])] * 2
+
     def refuse(group):
+        group.allreduce(torch.ones(2))
         for unfit in (torch.ones(2, device="meta"), torch.ones(2).to_sparse(), torch.ones(1).expand(2)):
             with pytest.raises(TypeError, match="tensor"):
                 group.allreduce(unfit)
