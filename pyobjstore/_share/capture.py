@@ -225,9 +225,9 @@ def _should_travel(owner: Any, name: str, value: Any) -> bool:
     """False for what the worker gets right by importing the module itself."""
     if isinstance(value, ModuleType):
         return value.__name__.rpartition(".")[2] != name and _is_users(value)
-    if isinstance(value, (FunctionType, type)) and value.__name__ == name:
-        if value.__module__ != "__main__" and "<locals>" not in value.__qualname__:
-            return False
+    is_definition = isinstance(value, (FunctionType, type)) and value.__name__ == name
+    if is_definition and value.__module__ != "__main__" and _is_importable(value):
+        return False
     if isinstance(owner, type) and hasattr(type(value), "__get__"):
         return False
     # A sentinel is compared by identity, and a stream would be used up.

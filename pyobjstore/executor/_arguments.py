@@ -8,7 +8,6 @@ the others. Each such part is compared, byte for byte, with the copy that an unf
 from __future__ import annotations
 
 import enum
-import sys
 import weakref
 from collections import Counter
 from collections.abc import Callable, Hashable
@@ -107,6 +106,8 @@ class _Packing:
         return self.copies[-1]
 
     def take_out_array(self, array: Any) -> Copy | None:
+        if array.nbytes < _MIN_ARRAY_BYTES:
+            return None
         if id(array) in self._arrays:
             return self._arrays[id(array)][1]
         if len(self._arrays) == _MAX_ARRAYS or array.dtype.hasobject or not array.flags.forc:
@@ -155,12 +156,14 @@ class _CallPickler(Pickler):
 
     def reducer_override(self, obj: Any) -> Any:
         kind = type(obj)
-        if kind is np.ndarray and obj.nbytes >= _MIN_ARRAY_BYTES:
-            if (copy := self.packing.take_out_array(obj)) is not None:
-                return copy.__reduce__()
+        if kind is np.ndarray and (copy := self.packing.take_out_array(obj)) is not None:
+            return copy.__reduce__()
         reduction = super().reducer_override(obj)
-        if kind is FunctionType and reduction is not NotImplemented:
-            if obj.__globals__ is vars(sys.modules["__main__"]):
-                make, args, state, _, _, set_state = reduction
-                return make, args, (set_state, state), None, None, _task.set_function_state
+        if (
+            kind is FunctionType
+            and reduction is not NotImplemented
+            and obj.__globals__ is _task.main_globals()
+        ):
+            make, args, state, _, _, set_state = reduction
+            return make, args, (set_state, state), None, None, _task.set_function_state
         return reduction

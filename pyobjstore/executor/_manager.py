@@ -237,7 +237,7 @@ class Manager:
         except WorkerDiedError as error:
             self._bury(slot, error.with_traceback(None))
             return
-        except Exception as error:  # a result that cannot be unpickled here
+        except BaseException as error:  # a result that cannot be unpickled here
             succeeded, value = False, error
         else:
             value = value if succeeded else value.exception()

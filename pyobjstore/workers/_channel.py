@@ -23,6 +23,7 @@ from pyobjstore import Ref, Serialized, deserialize, job_store, put, serialize
 
 INLINE_BYTES = 48 * 1024
 _PACKET_BYTES = 64 * 1024
+_COPY_BYTES = 256 * 1024  # a process may keep many more small values than it can have mappings
 
 
 def socket_pair() -> tuple[socket.socket, socket.socket]:
@@ -71,10 +72,8 @@ class Parcel:
         return cls(draft.ref, serialized.refs)
 
     def open(self) -> Any:
-        frame = self.frame
-        return deserialize(
-            memoryview(bytearray(frame)) if isinstance(frame, bytes) else frame.frame(), self.refs
-        )
+        frame = self.frame if isinstance(self.frame, bytes) else self.frame.frame()
+        return deserialize(bytearray(frame) if len(frame) <= _COPY_BYTES else frame, self.refs)
 
     def matches(self, serialized: Serialized) -> bool:
         if self.refs != serialized.refs:

@@ -1,0 +1,156 @@
+"""The Executor beside ProcessPoolExecutor, joblib and Ray tasks. Every pool has one worker a core."""
+
+import contextlib
+import os
+import subprocess
+import sys
+import time
+from concurrent.futures import ProcessPoolExecutor
+
+import numpy as np
+
+from benchmarks.measure import GIB, MIB, local_ray, random_array, stopwatch, timed, touch_and_free
+
+WORKERS = len(os.sched_getaffinity(0))
+SMALL_TASKS, SLICE = 2000, 1000
+LARGE_TASKS = 8
+EMPTY_TASKS = 5000
+
+
+def slice_sum(data, index):
+    start = index * (len(data) // SMALL_TASKS)
+    return float(data[start : start + SLICE].sum())
+
+
+def negate(data):
+    return -data
+
+
+def nothing():
+    pass
+
+
+def start_up(_):
+    time.sleep(0.2)  # long enough for every worker to get one
+
+
+@contextlib.contextmanager
+def started(library):
+    """Gives run(function, calls) -> results, and share(array) -> what to pass for it. Workers are up."""
+    with contextlib.ExitStack() as stack:
+        if library == "joblib":
+            import joblib
+
+            # It dumps a large array once, and passes the workers a memory map.
+            parallel = stack.enter_context(joblib.Parallel(WORKERS))
+            share = np.asarray
+
+            def run(function, calls):
+                return parallel(joblib.delayed(function)(*call) for call in calls)
+
+        elif library == "Ray":
+            ray = stack.enter_context(local_ray())
+            share = ray.put
+
+            def run(function, calls):
+                remote = ray.remote(function)
+                return ray.get([remote.remote(*call) for call in calls])
+
+        else:
+            import pyobjstore
+
+            kind = pyobjstore.Executor if library == "pyobjstore" else ProcessPoolExecutor
+            pool = stack.enter_context(kind(WORKERS))
+            share = pyobjstore.put
+
+            def run(function, calls):
+                return [task.result() for task in [pool.submit(function, *call) for call in calls]]
+
+        run(start_up, [(0,)] * 2 * WORKERS)
+        yield run, share
+
+
+def small_tasks(library):
+    samples = []
+    with started(library) as (run, share):
+
+        def put_and_run(data):
+            handle = share(data)
+            return run(slice_sum, [(handle, index) for index in range(SMALL_TASKS)])
+
+        data = random_array(GIB)
+        touch_and_free(2 * GIB)
+        seconds, results = stopwatch(put_and_run, data)
+        assert results == [slice_sum(data, index) for index in range(SMALL_TASKS)]
+        samples.append(seconds)
+    return samples
+
+
+def large_tasks(library, distinct):
+    samples = []
+    with started(library) as (run, _):
+        for round_number in range(1 if library == "ProcessPoolExecutor" else 3):
+            arrays = [random_array(64 * MIB, seed=round_number * 100 + n) for n in range(distinct)]
+            arrays *= LARGE_TASKS // distinct
+            touch_and_free(2 * GIB)
+            seconds, results = stopwatch(run, negate, [(array,) for array in arrays])
+            assert all(np.array_equal(result, -array) for result, array in zip(results, arrays, strict=True))
+            samples.append(seconds / LARGE_TASKS)
+            del arrays, results
+    return samples
+
+
+def empty_tasks(library, in_script):
+    function = nothing
+    if in_script:  # such a function goes by value
+        script = vars(sys.modules["__main__"])
+        exec("import numpy as np\ndef nothing(): np.ndarray", script)
+        function = script["nothing"]
+    with started(library) as (run, _):
+        return [EMPTY_TASKS / seconds for seconds in timed(lambda: run(function, [()] * EMPTY_TASKS), 3)]
+
+
+def first_result():
+    code = """
+import time, numpy
+start = time.perf_counter()
+import pyobjstore
+assert pyobjstore.Executor().submit(abs, -1).result() == 1
+print(time.perf_counter() - start)
+"""
+    return [float(subprocess.check_output([sys.executable, "-c", code])) for _ in range(5)]
+
+
+def contend(bench, library, function, *args):
+    needs = {"joblib": ["joblib"], "Ray": ["ray"]}.get(library, [])
+    return bench.run(library, function, library, *args, needs=needs)
+
+
+def test_small_tasks_on_one_array(bench):
+    ours = contend(bench, "pyobjstore", small_tasks)
+    for peer, target in (("joblib", 2), ("Ray", 5)):
+        name = f"2,000 small tasks on 1 GiB, put included, beside {peer}"
+        bench.row(name, ours, [contend(bench, peer, small_tasks)], target=target)
+
+
+def test_tasks_that_take_and_return_64_mib(bench):
+    ours = contend(bench, "pyobjstore", large_tasks, LARGE_TASKS)
+    for peer, target in (("ProcessPoolExecutor", 10), ("joblib", 2)):
+        name = f"A task that takes and returns 64 MiB, beside {peer}"
+        bench.row(name, ours, [contend(bench, peer, large_tasks, LARGE_TASKS)], target=target)
+    ours, peer = (contend(bench, library, large_tasks, 1) for library in ("pyobjstore", "joblib"))
+    bench.row("The same, with one array for every task", ours, [peer], target=2)
+
+
+def test_empty_tasks(bench):
+    for name, in_script in (("Empty tasks", False), ("Empty tasks, defined in a script", True)):
+        ours, peer = (
+            contend(bench, kind, empty_tasks, in_script) for kind in ("pyobjstore", "ProcessPoolExecutor")
+        )
+        bench.row(name, ours, [peer], unit="/s", target=1)
+
+
+def test_first_result(bench):
+    bench.row(
+        "Import to first result, beyond numpy's import", bench.run("pyobjstore", first_result), limit=0.3
+    )
