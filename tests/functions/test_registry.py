@@ -124,7 +124,7 @@ def test_a_600_mib_trainable_breaks_redis_but_runs_through_the_registry(url, cli
 
     registry = Registry(url)
     registry.register("train", train)
-    assert 0 < sum(client.memory_usage(key) for key in client.keys()) < 1024
+    assert 0 < sum(client.memory_usage(key) for key in client.scan_iter()) < 1024
     for _ in range(2):  # unrelated jobs
         code = "import sys, pyobjstore; print(pyobjstore.Registry(sys.argv[1]).lookup('train')(-1))"
         assert run_script(code, url) == "42\n"
@@ -159,7 +159,8 @@ def test_a_named_store_keeps_values_between_jobs_and_another_job_frees_them(url,
     name = f"test-{uuid.uuid4().hex}"
     store = pyobjstore.Store(name)
     try:
-        code = "import sys, pyobjstore as p; p.Registry(sys.argv[1], store=p.Store(sys.argv[2])).register('a', 1)"
+        code = "import sys, pyobjstore as p\nstore = p.Store(sys.argv[2])\n"
+        code += "p.Registry(sys.argv[1], store=store).register('a', 1)"
         run_script(code, url, name)
         assert Registry(url).lookup("a") == 1
         Registry(url).register("a", 2)
