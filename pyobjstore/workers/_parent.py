@@ -47,7 +47,7 @@ class Worker:
 
     @property
     def missed_message(self) -> bool:
-        """Whether a dead worker never read the last message sent to it."""
+        """Whether a dead worker is known never to have read the last message sent to it."""
         return self._link.peer_missed_packets
 
     def fileno(self) -> int:

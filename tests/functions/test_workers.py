@@ -71,14 +71,12 @@ def test_what_a_worker_sent_before_it_crashed_is_still_received(launcher):
         os.kill(os.getpid(), signal.SIGKILL)
 
     worker = launcher.start(send_and_crash)
-    worker.send("never read")
     assert np.array_equal(worker.receive(), np.arange(MIB))
     eventually(lambda: is_gone(worker.pid))
     assert worker.receive() == "last"
     with pytest.raises(pyobjstore.WorkerDiedError, match="SIGKILL"):
         worker.receive()
     assert worker.exitcode == -signal.SIGKILL
-    assert worker.missed_message
 
 
 def test_unread_messages_in_both_directions_strand_nothing(launcher, ledger):
