@@ -17,6 +17,8 @@ from pyobjstore._codecs.gather import add_array
 _DATA_AREA = Call(reader.data_area)
 # numpy's own dtypes whose items are just their bytes. "V" covers records and most add-on dtypes.
 _FLAT_KINDS = "biufcSUMmV"
+# A fetched memmap is not backed by its file, and must not claim to be.
+_NO_FILE = dict.fromkeys(["_mmap", "filename", "offset", "mode"])
 
 
 def find_reducer(cls: type) -> Reducer | None:
@@ -60,8 +62,7 @@ def _reduce_subclass(_builder: FrameBuilder, array: NDArray[Any]) -> Reduction:
         if hasattr(array, slot):
             attributes[slot] = getattr(array, slot)
     if isinstance(array, np.memmap):
-        # The result is not backed by the file, and must not claim to be.
-        attributes.update(_mmap=None, filename=None, offset=None, mode=None)
+        attributes.update(_NO_FILE)
     return np.ndarray.view, (plain, type(array)), attributes, None, None, set_attributes
 
 
@@ -73,7 +74,8 @@ def _reduce_masked(_builder: FrameBuilder, array: Any) -> Reduction:
     if fill_value is not None:
         attributes["_fill_value"] = Call(np.array, fill_value)
     if issubclass(array._baseclass, np.memmap):
-        attributes["_baseclass"] = np.ndarray
+        # A masked array copies the attributes of its data, the open file among them.
+        attributes.update(_NO_FILE, _optinfo=_NO_FILE.copy(), _basedict=_NO_FILE.copy())
     return np.ndarray.view, (data, type(array)), attributes, None, None, set_attributes
 
 

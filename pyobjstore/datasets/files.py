@@ -29,6 +29,7 @@ _COUNT = struct.Struct("<Q")
 _RECORD = struct.Struct("<QQ?")  # the frame's size, its number of Refs, whether it is mutable
 _CHECKSUM = struct.Struct("<I")
 _CHUNK_BYTES = 2 << 20
+_MAX_FRAME_BYTES = 1 << 46
 _PATH_TYPES = (str, bytes, os.PathLike)
 
 
@@ -134,7 +135,7 @@ def _read_object(
     nbytes, child_count, mutable = reader.unpack(_RECORD)
     reader.verify_checksum()
     positions = [position for (position,) in _COUNT.iter_unpack(reader.read(child_count * _COUNT.size))]
-    if any(position >= len(earlier) for position in positions):
+    if not 0 < nbytes <= _MAX_FRAME_BYTES or any(position >= len(earlier) for position in positions):
         raise reader.corrupted()
     children = [earlier[position] for position in positions]
     try:
@@ -166,11 +167,9 @@ class _Writer:
     def _write_all(self, data: bytes | memoryview) -> None:
         while data:
             written: int | None = self._stream.write(data)
-            if not isinstance(self._stream, io.RawIOBase):
-                return
-            if written is None:
+            if written is None and isinstance(self._stream, io.RawIOBase):
                 raise InvalidArgumentError("save needs a blocking stream")
-            data = data[written:]
+            data = b"" if written is None else data[written:]
 
 
 class _Reader:
@@ -230,9 +229,10 @@ def _open_for_reading(file: File) -> contextlib.AbstractContextManager[IO[bytes]
 def _open_for_writing(file: File) -> contextlib.AbstractContextManager[IO[bytes]]:
     if not isinstance(file, _PATH_TYPES):
         return contextlib.nullcontext(_binary_stream(file, "write"))
-    if os.path.exists(file) and not os.path.isfile(file):
-        return open(file, "wb")  # a pipe or a device
-    return _replacing(os.path.realpath(os.fsdecode(file)))
+    target = os.path.realpath(os.fsdecode(file))
+    if os.path.exists(file) and not os.path.isfile(target):
+        return open(file, "wb")  # a pipe, a device, or an open file that has no name
+    return _replacing(target)
 
 
 @contextlib.contextmanager

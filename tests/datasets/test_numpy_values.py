@@ -169,6 +169,8 @@ def test_a_memory_mapped_input_is_cut_loose_from_its_file(tmp_path):
     result.flush()
     assert np.load(tmp_path / "data.npy")[0] == 0
     np.testing.assert_array_equal(result[:3], [1, 2, 3])
+    masked = np.ma.masked_less(np.load(tmp_path / "data.npy", mmap_mode="r"), 1, copy=False)
+    assert round_trip(masked)[:3].tolist() == [None, 1, 2]
 
 
 @pytest.mark.parametrize(
