@@ -40,7 +40,7 @@ def stop_bounds(stop: Any) -> dict[str, float]:
     for key, bound in bounds.items():
         if not isinstance(bound, numbers.Real) or math.isnan(bound):
             raise InvalidArgumentError(
-                f"stop has {key}={bound!r}, but a bound must be a number. Name a nested value as 'outer/inner'."
+                f"stop has {key}={bound!r}, but a bound must be a number. Name a nested value as 'val/loss'."
             )
     return {key: plain(bound) for key, bound in bounds.items()}
 
@@ -52,8 +52,13 @@ def check_trainable(trainable: Any, params: dict[str, Any]) -> None:
             "The trainable must be a function that is not async, a class or a registered name, "
             f"not {trainable!r:.80}."
         )
-    if not inspect.isclass(trainable):
-        return _check_call(trainable, "the trainable", 1, params)
+    if inspect.isclass(trainable):
+        _check_class(trainable, params)
+    else:
+        _check_call(trainable, "the trainable", 1, params)
+
+
+def _check_class(trainable: Any, params: dict[str, Any]) -> None:
     for needed, given in (("step", None), ("load", "save"), ("save", "load")):
         if not hasattr(trainable, needed) and (given is None or hasattr(trainable, given)):
             raise InvalidArgumentError(

@@ -55,8 +55,8 @@ class LocalEngine(Engine):
         return worker
 
     def send(self, worker: Hashable, message: Any) -> None:
-        if worker in self._grants:
-            cast(Worker, worker).send(message)
+        if isinstance(worker, Worker) and worker in self._grants:
+            worker.send(message)
 
     def poll(self, timeout: float) -> list[tuple[Hashable, Any]]:
         events: list[tuple[Hashable, Any]] = []

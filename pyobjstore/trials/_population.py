@@ -1,10 +1,9 @@
-"""Population-based training: the worst members take over the checkpoints of the best, and mutate their configs."""
+"""Population-based training: the worst members continue from the checkpoints of the best."""
 
 from __future__ import annotations
 
 import itertools
 import math
-import numbers
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
@@ -34,26 +33,26 @@ class Population:
         fraction: float = 0.25,
         seed: int | None = None,
     ) -> None:
+        self.mutate = mutate
+        self.interval = _arguments.count(interval, "interval", 1)
+        self.fraction = fraction
+        self.seed = None if seed is None else _arguments.count(seed, "seed", 0)
         if not callable(mutate):
             raise InvalidArgumentError("mutate must be a function of a config and a random generator.")
-        if not isinstance(fraction, numbers.Real) or not 0 < fraction <= 0.5:
+        if not isinstance(fraction, int | float) or not 0 < fraction <= 0.5:
             raise InvalidArgumentError(f"fraction must be above 0 and at most 0.5, not {fraction!r}.")
         self.configs = [snapshot(config) for config in itertools.islice(iterate(configs), _MAX_MEMBERS + 1)]
         if len(self.configs) > _MAX_MEMBERS:
             raise InvalidArgumentError(
                 f"A Population has at most {_MAX_MEMBERS} members. Give fewer configs."
             )
-        self.mutate = mutate
-        self.interval = _arguments.count(interval, "interval", 1)
-        self.fraction = fraction
-        self.seed = seed
 
     def generator(self, generation: int) -> np.random.Generator:
         """One for each generation, so that a resumed run does not repeat the first draws."""
         return np.random.default_rng(None if self.seed is None else [self.seed, generation])
 
     def choose_heirs(self, costs: Sequence[float | None], rng: np.random.Generator) -> dict[int, int]:
-        """For each member that is replaced, the index of its donor. No cost is the worst, and never a donor."""
+        """For each member that is replaced, the index of its donor. A cost of None is the worst."""
         values = [math.inf if cost is None else cost for cost in costs]
         order = sorted(range(len(costs)), key=values.__getitem__)
         count = min(math.ceil(len(costs) * self.fraction), len(costs) // 2)

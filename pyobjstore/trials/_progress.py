@@ -12,11 +12,12 @@ from collections import Counter, deque
 from collections.abc import Iterable
 from typing import Any
 
+from pyobjstore.text import printable
 from pyobjstore.trials import _tables
 from pyobjstore.trials._results import Results, describe_counts, describe_keys
 from pyobjstore.trials._searches import Goal
 from pyobjstore.trials._trial import Trial, logger, pairs, show, summarise
-from pyobjstore.trials._values import cost, flatten, number_at, printable
+from pyobjstore.trials._values import cost, flatten, number_at
 
 _ROWS = 12
 _MAX_WARNINGS = 50

@@ -9,10 +9,11 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Literal, overload
 
 from pyobjstore import InvalidArgumentError
+from pyobjstore.text import printable
 from pyobjstore.trials import _tables
 from pyobjstore.trials._errors import NoBestTrialError
 from pyobjstore.trials._trial import Trial
-from pyobjstore.trials._values import cost, flatten, printable
+from pyobjstore.trials._values import cost, flatten
 
 if TYPE_CHECKING:
     import pyarrow

@@ -8,11 +8,12 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import pyobjstore
+from pyobjstore.text import printable
 from pyobjstore.trials import _layout
 from pyobjstore.trials._configs import SavedConfig, unpack
 from pyobjstore.trials._errors import ExperimentError
 from pyobjstore.trials._jsonl import read_lines
-from pyobjstore.trials._values import flatten, printable
+from pyobjstore.trials._values import flatten
 
 FINISHED = ("done", "failed", "pruned")
 logger = logging.getLogger("pyobjstore.trials")

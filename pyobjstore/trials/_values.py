@@ -107,10 +107,3 @@ def cost(metrics: Mapping[str, Any], metric: str, mode: str) -> float | None:
     if value is None or value != value:
         return None
     return value if mode == "min" else -value
-
-
-def printable(text: str) -> str:
-    """Text that cannot move a terminal's cursor or change its state. Line breaks are escaped too."""
-    if text.isprintable():
-        return text
-    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)

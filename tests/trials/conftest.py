@@ -1,0 +1,37 @@
+import functools
+import importlib.util
+
+import pytest
+
+from pyobjstore import trials
+
+ENGINES = ["local"]
+if importlib.util.find_spec("tests.trials.ray_engine"):
+    from tests.trials.ray_engine import *  # noqa: F403
+
+    ENGINES.append(pytest.param("ray", marks=[pytest.mark.ray, pytest.mark.integration]))
+
+
+@pytest.fixture(params=ENGINES)
+def engine(request):
+    """Every test that uses this, or `run`, must hold wherever trials are placed."""
+    if request.param == "ray":
+        request.getfixturevalue("ray_engine")
+    return request.param
+
+
+@pytest.fixture
+def directory(tmp_path):
+    return tmp_path / "experiment"
+
+
+@pytest.fixture
+def run(engine, directory):
+    return functools.partial(trials.run, engine=engine, directory=directory)
+
+
+@pytest.fixture
+def run_here(directory, monkeypatch):
+    """For what only this machine's engine does, and for what no engine has a part in."""
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    return functools.partial(trials.run, directory=directory)

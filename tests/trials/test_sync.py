@@ -1,0 +1,110 @@
+
+import numpy as np
+import pyarrow.fs
+import pytest
+
+import pyobjstore
+from pyobjstore import trials
+from tests.trials.helpers import echo, json_lines, numbered, statuses, steps, wait_for
+
+
+def contents(folder):
+    files = [path for path in folder.rglob("*") if path.is_file() and path.name != "experiment.lock"]
+    return {str(path.relative_to(folder)): path.read_bytes() for path in files}
+
+
+def train(config):
+    for step in steps(3):
+        print("step", step)
+        trials.report({"step": step}, checkpoint={"step": step})
+
+
+@pytest.mark.parametrize(
+    "spell",
+    [
+        lambda path: path,
+        lambda path: path.as_uri() + "/",
+        lambda path: (pyarrow.fs.LocalFileSystem(), str(path)),
+        lambda path: pyarrow.fs.SubTreeFileSystem(str(path), pyarrow.fs.LocalFileSystem()),
+    ],
+)
+def test_the_mirror_ends_up_equal_to_the_folder(run_here, directory, tmp_path, spell):
+    configs = [{"big": np.ones(1 << 14)}, {}]
+    results = run_here(train, configs, sync_to=spell(tmp_path / "a copy"), sync_every=0.001)
+    assert contents(tmp_path / "a copy") == contents(directory)
+    assert results.warnings == []
+
+
+def test_the_mirror_is_kept_up_while_trials_run(run, tmp_path):
+    copy = tmp_path / "copy" / "trials" / "000000"
+
+    def train(config):
+        for step in (1, 2):
+            print("output", step)
+            trials.report({}, checkpoint=step)
+            expected = [f"checkpoint-00000{step}-step-{step}.pos"]
+            wait_for(lambda: [path.name for path in copy.glob("*.pos")] == expected)  # noqa: B023
+        print("silent from here")
+        wait_for(lambda: (copy / "output.log").exists() and "silent" in (copy / "output.log").read_text())
+
+    assert statuses(run(train, [{}], sync_to=tmp_path / "copy", sync_every=0.02)) == ["done"]
+
+
+def test_a_trial_that_fails_is_restored_and_fails_again_keeps_appending(run, directory, tmp_path):
+    def train(config):
+        for step in steps(10):
+            print("step", step)
+            trials.report({"step": step}, checkpoint={"step": step})
+            if step % 2:
+                raise ValueError(f"real error at {step}")
+
+    (trial,) = run(train, [{}], max_failures=2, sync_to=tmp_path / "copy", sync_every=0.01)
+    assert (trial.status, trial.error_summary) == ("failed", "ValueError: real error at 1")
+    lines = json_lines(trial.directory / "reports.jsonl")
+    assert [(line["attempt"], line["metrics"]["step"]) for line in lines] == [
+        (n // 2 + 1, n) for n in range(6)
+    ]
+    assert (trial.directory / "output.log").read_text() == "".join(f"step {n}\n" for n in range(6))
+    assert "real error at 5" in (trial.directory / "errors.log").read_text()
+    assert contents(tmp_path / "copy") == contents(directory)
+
+
+def test_a_failing_sync_is_reported_and_never_ends_the_run_or_hides_an_error(run, tmp_path):
+    (tmp_path / "file").touch()
+    results = run(lambda config: 1 / config["i"], numbered(2), sync_to=tmp_path / "file" / "copy")
+    assert statuses(results) == ["failed", "done"] and "ZeroDivisionError" in results[0].error
+    assert "Cannot sync" in results.warnings[0] and "incomplete" in results.warnings[-1]
+
+
+def test_a_sync_that_failed_catches_up(run_here, directory, tmp_path, caplog):
+    def configs():
+        yield {}
+        (tmp_path / "mount").unlink()
+        yield {}
+
+    (tmp_path / "mount").touch()
+    copy = tmp_path / "mount" / "copy"
+    results = run_here(train, configs(), sync_to=copy, sync_every=0.01, max_concurrent=1)
+    assert contents(copy) == contents(directory)
+    assert "Cannot sync" in results.warnings[0] and "incomplete" not in caplog.text
+
+
+def test_another_experiments_mirror_is_never_overwritten(run_here, tmp_path):
+    run_here(echo, [{"first": 1}], sync_to=tmp_path / "copy")
+    before = contents(tmp_path / "copy")
+    results = run_here(echo, [{"second": 2}], sync_to=tmp_path / "copy", directory=tmp_path / "second")
+    assert contents(tmp_path / "copy") == before
+    assert "another experiment" in results.warnings[0]
+
+
+def test_resume_on_a_new_machine_starts_from_the_mirror(run_here, tmp_path):
+    run_here(train, numbered(2), sync_to=tmp_path / "copy")
+    results = run_here(echo, numbered(3), sync_to=tmp_path / "copy", directory=tmp_path / "new", resume=True)
+    assert [trial.metrics for trial in results] == [{"step": 2}, {"step": 2}, {"i": 2}]
+    assert results[0].checkpoint == {"step": 2}
+    assert contents(tmp_path / "copy") == contents(tmp_path / "new")
+
+
+def test_a_mirror_inside_the_folder_is_refused(run_here, directory):
+    with pytest.raises(pyobjstore.InvalidArgumentError, match="inside the experiment"):
+        run_here(echo, [{}], sync_to=directory / "copy")
