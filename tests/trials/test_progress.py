@@ -16,7 +16,7 @@ SCRIPT = """
     def train(config):
         trials.report({"loss": 0.125})
         time.sleep(0.7)
-    trials.run(train, [{"name": "[/red]\\x1b]0;title\\x07"}], metric="loss", mode="min", directory=sys.argv[1])
+    trials.run(train, [{"n": "[/red]\\x1b]0;title\\x07"}], metric="loss", mode="min", directory=sys.argv[1])
 """
 
 

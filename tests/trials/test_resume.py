@@ -24,7 +24,7 @@ SCRIPT = """
     def train(config):
         with open(folder / "starts", "a") as starts:
             print(config["i"], file=starts)
-        state = trials.last_checkpoint() or {"step": -1, "inner": pyobjstore.put(np.full(99_999, config["x"]))}
+        state = trials.last_checkpoint() or {"step": -1, "inner": pyobjstore.put(np.full(9999, config["x"]))}
         for step in range(state["step"] + 1, 4):
             same = state["inner"].get()[-1] == config["x"] == config["big"][-1] == config["ref"][-1]
             trials.report({"step": step, "same": same}, checkpoint={**state, "step": step})
