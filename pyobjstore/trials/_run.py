@@ -31,7 +31,7 @@ from pyobjstore.trials._searches import Goal, Search
 from pyobjstore.trials._signals import Interrupted, Signals
 from pyobjstore.trials._sync import Mirror
 from pyobjstore.trials._trial import FINISHED
-from pyobjstore.trials._worker import bundle
+from pyobjstore.trials._worker import bundle, unshared
 
 # How long after a signal the run still waits for each, so that it stops within two seconds.
 _SAVE_SECONDS = 1.1
@@ -95,7 +95,7 @@ def run(
     params = _arguments.named_values(params, "params")
     if isinstance(trainable, str):
         trainable = (registry or pyobjstore.Registry()).lookup(trainable)
-    _arguments.check_trainable(trainable, params)
+    _arguments.check_trainable(unshared(trainable), params)
     request = parse_request(resources)
     reuse = "gpu" not in request if reuse_workers is None else bool(reuse_workers)
     folder = new_directory(getattr(trainable, "__name__", "")) if directory is None else absolute(directory)

@@ -27,6 +27,12 @@ def bundle(trainable: Any, /, **params: Any) -> tuple[Any, dict[str, Any]]:
     return trainable, params
 
 
+def unshared(trainable: Any) -> Any:
+    """What `share` wrapped, since it may be a class."""
+    is_shared = type(trainable).__module__.startswith("pyobjstore.") and hasattr(trainable, "load")
+    return trainable.load() if is_shared else trainable
+
+
 def serve(channel: Channel) -> None:
     """Run trials until the driver dismisses this worker."""
     sending = threading.RLock()
@@ -59,8 +65,7 @@ def _attempt(start: Start, send: Any, channel: Channel) -> Ended:
     try:
         recipe: Recipe = start.recipe.get()
         trainable, params = recipe.bundle.load()()
-        if isinstance(trainable, type(recipe.bundle)):  # the user shared it too, and it may be a class
-            trainable = trainable.load()
+        trainable = unshared(trainable)
         config = unpack(start.config, start.config_refs)
         config.update({key: value.get() for key, value in config.items() if isinstance(value, Ref)})
         if start.seconds_left is not None:
