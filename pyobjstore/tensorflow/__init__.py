@@ -70,17 +70,18 @@ def _load_kernels() -> Any:
 def to_store(tensor: Any, name: Any, *, replace: bool = False) -> Any:
     """Store a copy of `tensor` under `name`, a string or a scalar string tensor. `get` gives a numpy array.
 
-    A name that exists raises AlreadyExistsError, unless `replace` is true.
+    A name that exists raises AlreadyExistsError, unless `replace` is true. Returns the name as a tensor.
     """
     tensor, key = tf.convert_to_tensor(tensor), _key(name)
     dtype = _storable(tensor.dtype)
     if dtype != tf.string and np.dtype(dtype.as_numpy_dtype).type.__module__ == "numpy":
-        return _kernels().pyobjstore_put(key, tensor, replace)
+        return _after(_kernels().pyobjstore_put(key, tensor, replace), key)
 
-    def put(key: bytes, value: Any, replace: bool) -> None:
-        pyobjstore.put(np.asarray(value, dtype.as_numpy_dtype), name=key.decode(), replace=bool(replace))
+    def put(name: str, batch: Any, replace: bool) -> None:
+        pyobjstore.put(batch[0, ...], name=name, replace=bool(replace))
 
-    return _in_python(put, [key, tensor, tf.convert_to_tensor(replace)], tf.bool)
+    batch = tf.expand_dims(tensor, 0)  # TensorFlow fails to make an array of a bfloat16 scalar
+    return _after(_in_python(put, [key, batch, tf.convert_to_tensor(replace)], tf.bool), key)
 
 
 def from_store(name: Any, dtype: Any, shape: Any = None, *, timeout: Any = 0) -> Any:
@@ -98,16 +99,25 @@ def from_store(name: Any, dtype: Any, shape: Any = None, *, timeout: Any = 0) ->
         seconds = _wait_interruptibly(key, seconds)
     plain, is_plain = kernels.pyobjstore_get(key, seconds, dtype)
 
-    def get(key: bytes) -> Any:
-        return _as_array(key.decode(), pyobjstore.get(key.decode()), dtype)
+    def get(name: str) -> Any:
+        return _as_array(name, pyobjstore.get(name), dtype)
 
     tensor = tf.cond(is_plain, lambda: plain, lambda: _in_python(get, [key], dtype))
     return tensor if shape is None else tf.ensure_shape(tensor, shape)
 
 
 def delete(name: Any) -> Any:
-    """Delete the object named `name`, or raise NotFoundError."""
-    return _kernels().pyobjstore_delete(_key(name))
+    """Delete the object named `name`, or raise NotFoundError. Returns the name as a tensor."""
+    key = _key(name)
+    return _after(_kernels().pyobjstore_delete(key), key)
+
+
+def _after(effect: Any, tensor: Any) -> Any:
+    """`tensor`, once `effect` has happened. Unlike an operation, it can be returned from a tf.function."""
+    if tf.executing_eagerly():
+        return tensor
+    with tf.control_dependencies([effect]):
+        return tf.identity(tensor)
 
 
 def _key(name: Any) -> Any:
@@ -139,26 +149,26 @@ def _wait_interruptibly(key: Any, seconds: Any) -> Any:
 
 
 def _in_python(function: Callable[..., Any], inputs: list[Any], dtype: Any) -> Any:
-    """Call `function` when the graph runs, and turn its error into the matching TensorFlow error."""
+    """Call `function(name, ...)` when the graph runs, and turn its errors into TensorFlow's."""
     nothing = np.zeros(0, dtype.as_numpy_dtype)
 
-    def guarded(*arguments: Any) -> tuple[Any, Any, bytes]:
+    def guarded(key: Any, *arguments: Any) -> tuple[Any, Any, bytes]:
         try:
-            value = function(*arguments)
+            value = function(np.asarray(key, object).item().decode(), *arguments)
         except Exception as error:
             code = next(code for kind, code in _ERROR_CODES.items() if isinstance(error, kind))
             return nothing, np.int32(code), str(error).encode(errors="replace")
         return nothing if value is None else value, np.int32(tf.errors.OK), b""
 
     value, code, message = tf.numpy_function(guarded, inputs, [dtype, tf.int32, tf.string])
-    with tf.control_dependencies([_kernels().pyobjstore_raise(code, message)]):
-        return tf.identity(value)
+    return _after(_kernels().pyobjstore_raise(code, message), value)
 
 
 def _as_array(name: str, value: Any, dtype: Any) -> Any:
     wanted = np.dtype(dtype.as_numpy_dtype)
     if np.ma.is_masked(value):
         raise TypeError(f"{name!r} has masked values, which a tensor cannot hold: store its filled() form")
+    value = value.numpy() if tf.is_tensor(value) else value
     array = np.asarray(value)
     if dtype == tf.string:
         array = np.asarray(value, object)
