@@ -93,7 +93,7 @@ static pos_status check_record(pos_store *store, uint32_t slot, const recount *c
     case STATE_DRAFT: REQUIRE(record->pinners, "a draft has no maker", slot); break;
     case STATE_SEALED:
         REQUIRE(record->parents == count->parents && record->child_count == count->children, "links are miscounted", slot);
-        REQUIRE(record->holders || record->tickets || record->parents || record->name, "nothing keeps a sealed object", slot);
+        REQUIRE(record_is_wanted(record), "nothing keeps a sealed object", slot);
         REQUIRE(record->place != PLACE_NONE, "a sealed object has no bytes", slot);
         break;
     default:

@@ -1,6 +1,5 @@
-/* The copy engine. A fill is cut into chunks on huge-page boundaries, and each thread backs a chunk
- * and copies into it at once, while the pages that the kernel has just cleared are in its cache.
- * Threads live for one call, so fork never finds any. */
+/* The copy engine. A fill is cut into chunks, and each thread takes the next one, gives it memory if
+ * it is cold, and copies into it. Threads live for one call, so an idle process has none. */
 #if defined(__x86_64__)
 #include <immintrin.h>
 #endif
@@ -8,10 +7,10 @@
 #include "store.h"
 
 #define THREADS_MAX 32
-#define WARM_BYTES_PER_THREAD (2 * MIB) /* less does not repay starting a thread */
+#define WARM_BYTES_PER_THREAD (3 * MIB) /* less does not repay starting a thread */
 #define COLD_BYTES_PER_THREAD (2 * MIB)
 #define CHUNK_MAX (8 * MIB)
-#define STREAM_FROM (16 * MIB) /* smaller copies are better left in the cache */
+#define STREAM_FROM (24 * MIB) /* smaller copies are better left in the cache */
 #define POPULATE_FROM (256 * KIB)
 
 /* Offsets here are in the file. */
@@ -95,18 +94,41 @@ static bool fill_chunk(fill_job *job, uint64_t start, uint64_t end) {
         uint64_t piece = job->base + pieces->offsets[i], from = MAX(piece, start), to = MIN(piece + pieces->sizes[i], end);
         if (piece >= end) break;
         clear_gap(job, start, from);
-        if (from < to) copy_bytes(BYTES_AT(job->store, from), pieces->sources[i] + (from - piece), to - from, job->stream && !cold);
+        if (from < to) copy_bytes(BYTES_AT(job->store, from), pieces->sources[i] + (from - piece), to - from, job->stream);
         start = to;
     }
     clear_gap(job, start, end);
     return true;
 }
 
-static void *fill_chunks(void *argument) {
-    fill_job *job = argument;
+static void fill_chunks(fill_job *job) {
     for (uint64_t start; !job->failed && (start = atomic_fetch_add(&job->next, job->chunk_size)) < job->end;)
         if (!fill_chunk(job, MAX(start, job->start), MIN(start + job->chunk_size, job->end))) job->failed = true;
+}
+
+enum { HELPER_QUEUED, HELPER_RUNNING, HELPER_BEING_MOVED, HELPER_DISMISSED };
+
+typedef struct {
+    fill_job *job;
+    pthread_t thread;
+    _Atomic int state;
+} helper;
+
+static void *help(void *argument) {
+    helper *self = argument;
+    if (atomic_compare_exchange_strong(&self->state, &(int){HELPER_QUEUED}, HELPER_RUNNING)) fill_chunks(self->job);
+    /* Moving a thread that has ended would move its creator instead. */
+    while (self->state == HELPER_BEING_MOVED) os_yield();
     return NULL;
+}
+
+static void dismiss(helper *self) {
+    /* One that never got a CPU would keep us waiting for someone else's whole time slice. */
+    if (atomic_compare_exchange_strong(&self->state, &(int){HELPER_QUEUED}, HELPER_BEING_MOVED)) {
+        os_thread_pull(self->thread);
+        self->state = HELPER_DISMISSED;
+    }
+    pthread_join(self->thread, NULL);
 }
 
 static void run(fill_job *job) {
@@ -119,10 +141,13 @@ static void run(fill_job *job) {
     job->next = wanted > 1 || cold ? ROUND_DOWN(job->start, step) : job->start;
     if (wanted == 1 && !cold) job->chunk_size = size;
 
-    pthread_t threads[THREADS_MAX];
-    while (started + 1 < wanted && !os_thread_start(&threads[started], fill_chunks, job)) started++;
+    helper helpers[THREADS_MAX];
+    for (; started + 1 < wanted; started++) {
+        helpers[started] = (helper){.job = job};
+        if (os_thread_start(&helpers[started].thread, help, &helpers[started])) break;
+    }
     fill_chunks(job);
-    while (started) pthread_join(threads[--started], NULL);
+    while (started) dismiss(&helpers[--started]);
 }
 
 bool copy_fill(pos_store *store, copy_target *target, const copy_pieces *pieces, uint64_t end) {

@@ -33,6 +33,8 @@
 #define HUGE_PAGE (2 * MIB)
 #define HEADER_BYTES (64 * KIB)
 
+#define WEAK_PREFIX ".pyobjstore/weak/"
+
 #define SLOT_BITS 24
 #define SLOT_MASK ((1u << SLOT_BITS) - 1)
 #define GENERATION_MAX ((UINT64_C(1) << (63 - SLOT_BITS)) - 1)
@@ -84,6 +86,7 @@ typedef struct {
     uint32_t holders, pinners, tickets, parents;
     uint32_t name, first_child, first_ticket;
     uint32_t previous, next;
+    uint8_t name_is_weak;
     uint8_t list;
     uint8_t tallies; /* a bit for each tally_kind that counts this record */
 } shared_record;

@@ -75,11 +75,16 @@ void name_announce(pos_store *store) {
     store->header->has_name_waiters = 0;
 }
 
+void name_note_on_record(pos_store *store, uint32_t index, uint32_t slot) {
+    RECORD(store, slot)->name = index;
+    RECORD(store, slot)->name_is_weak = !strncmp(NAME(store, index)->text, WEAK_PREFIX, sizeof WEAK_PREFIX - 1);
+}
+
 void name_bind(pos_store *store, uint32_t index, uint32_t slot) {
     shared_name *name = NAME(store, index);
     uint32_t replaced = slot_of(name->object);
     COMMIT(name->object, id_of(store, slot));
-    RECORD(store, slot)->name = index;
+    name_note_on_record(store, index, slot);
     if (replaced) {
         RECORD(store, replaced)->name = 0;
         record_settle(store, replaced);

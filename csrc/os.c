@@ -82,12 +82,31 @@ bool os_futex_wait(void *word, uint32_t expected, double seconds) {
 void os_futex_wake(void *word, int count) { syscall(SYS_futex, word, FUTEX_WAKE, count, NULL, NULL, 0); }
 
 int os_thread_start(pthread_t *thread, void *(*run)(void *), void *argument) {
+    pthread_attr_t attributes;
+    int error = pthread_attr_init(&attributes), here = sched_getcpu();
+    if (error) return error;
+    /* Left alone, the scheduler often queues a new thread behind its busy creator. */
+    cpu_set_t others;
+    if (here >= 0 && !sched_getaffinity(0, sizeof others, &others) && CPU_COUNT(&others) > 1) {
+        CPU_CLR(here, &others);
+        pthread_attr_setaffinity_np(&attributes, sizeof others, &others);
+    }
     sigset_t all, before;
     sigfillset(&all);
     pthread_sigmask(SIG_SETMASK, &all, &before);
-    int error = pthread_create(thread, NULL, run, argument);
+    error = pthread_create(thread, &attributes, run, argument);
     pthread_sigmask(SIG_SETMASK, &before, NULL);
+    pthread_attr_destroy(&attributes);
     return error;
+}
+
+void os_thread_pull(pthread_t thread) {
+    int here = sched_getcpu();
+    if (here < 0) return;
+    cpu_set_t ours;
+    CPU_ZERO(&ours);
+    CPU_SET(here, &ours);
+    pthread_setaffinity_np(thread, sizeof ours, &ours);
 }
 
 /* ---- Files ---- */

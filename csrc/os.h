@@ -26,8 +26,9 @@ void os_relax(void);
 /* Returns false if the time ran out. */
 bool os_futex_wait(void *word, uint32_t expected, double seconds);
 void os_futex_wake(void *word, int count);
-/* The thread starts with every signal blocked. */
+/* The thread starts on another CPU than the caller's, with every signal blocked. */
 int os_thread_start(pthread_t *thread, void *(*run)(void *), void *argument);
+void os_thread_pull(pthread_t thread); /* to the caller's CPU */
 
 /* Those that open a file return its descriptor, or minus an errno. */
 int os_duplicate(int fd);

@@ -38,6 +38,12 @@ static bool is_idle(const shared_record *record) {
     return record->state == STATE_SEALED && !record->pinners && in_memory(record->place);
 }
 
+static bool is_kept_by_name(const shared_record *record) { return record->name && (!record->name_is_weak || record->pinners); }
+
+bool record_is_wanted(const shared_record *record) {
+    return record->holders || record->tickets || record->parents || is_kept_by_name(record);
+}
+
 record_list record_due_list(pos_store *store, const shared_record *record) {
     /* A slot that has used up its generations retires, so that no id is ever given twice. */
     if (record->state == STATE_FREE) return record->generation < GENERATION_MAX ? LIST_FREE : LIST_NONE;
@@ -47,7 +53,7 @@ record_list record_due_list(pos_store *store, const shared_record *record) {
 
 unsigned record_due_tallies(const shared_record *record) {
     if (record->state != STATE_SEALED) return 0;
-    bool stranded = record->tickets && !record->holders && !record->parents && !record->name;
+    bool stranded = record->tickets && !record->holders && !record->parents && !is_kept_by_name(record);
     return 1u << TALLY_SEALED | (unsigned)(record->place == PLACE_DISK) << TALLY_SPILLED |
            (unsigned)stranded << TALLY_STRANDED | (unsigned)is_idle(record) << TALLY_IDLE;
 }
@@ -124,8 +130,7 @@ static void end_one(pos_store *store, uint32_t slot) {
 
 static void settle_one(pos_store *store, uint32_t slot) {
     shared_record *record = RECORD(store, slot);
-    bool wanted = record->holders || record->tickets || record->parents || record->name;
-    if ((record->state == STATE_SEALED && !wanted) || (record->state == STATE_DRAFT && !record->pinners))
+    if ((record->state == STATE_SEALED && !record_is_wanted(record)) || (record->state == STATE_DRAFT && !record->pinners))
         end_one(store, slot);
     if (record->state == STATE_ENDED && !record->pinners) {
         record_move(store, slot, PLACE_NONE);

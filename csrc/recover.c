@@ -47,7 +47,7 @@ static void rebuild_names(pos_store *store) {
     for (uint32_t index = 1; index < COUNT(store, TABLE_NAMES); index++) {
         shared_name *name = NAME(store, index);
         uint32_t slot = record_find(store, name->object);
-        if (slot) RECORD(store, slot)->name = index;
+        if (slot) name_note_on_record(store, index, slot);
         else COMMIT(name->object, 0);
         DERIVED(store)->names += slot != 0;
     }

@@ -142,6 +142,7 @@ void record_leave_draft(pos_store *store, uint32_t slot, record_state state);
 void record_end(pos_store *store, uint32_t slot);
 void record_settle(pos_store *store, uint32_t slot); /* after any change to it */
 void record_unsettle(pos_store *store, uint32_t slot);
+bool record_is_wanted(const shared_record *record);
 record_list record_due_list(pos_store *store, const shared_record *record);
 unsigned record_due_tallies(const shared_record *record);
 
@@ -154,6 +155,7 @@ void link_free(pos_store *store, uint32_t index);
 /* name.c */
 uint32_t name_find(pos_store *store, const char *text);
 pos_status name_find_or_add(pos_store *store, const char *text, uint32_t *index); /* then name_settle */
+void name_note_on_record(pos_store *store, uint32_t index, uint32_t slot);
 void name_bind(pos_store *store, uint32_t index, uint32_t slot);
 void name_unbind(pos_store *store, uint32_t index);
 void name_unclaim(pos_store *store, uint32_t index);

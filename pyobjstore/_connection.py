@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import atexit
 import contextlib
+import functools
 import itertools
 import os
 import threading
@@ -105,6 +106,21 @@ def to_job() -> Connection:
             _job_connection = _connect(anchor.fd)
             lib.pos_set_job_store(_job_connection.handle)
         return _job_connection
+
+
+def job_if_used() -> Connection | None:
+    """The job's store, unless no process of the job has needed it yet."""
+    return _job_connection or (to_job() if _is_formatted(_job.anchor().fd) else None)
+
+
+@functools.cache
+def to_machine() -> Connection:
+    """A small store in which unrelated processes of this user leave notes for each other."""
+    anchor = _job.machine_anchor()
+    with _closing(anchor.fd):
+        if not _is_formatted(anchor.fd):
+            _format(anchor.fd, anchor.store_id, Options("256MiB"))
+        return _connect(anchor.fd)
 
 
 def to_private(options: Options) -> Connection:

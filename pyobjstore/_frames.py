@@ -13,6 +13,7 @@ An array's header is [dtype, shape, is Fortran order]. csrc/array.c reads and wr
 from __future__ import annotations
 
 import functools
+import importlib
 import struct
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
@@ -59,6 +60,12 @@ class ArrayLayout(NamedTuple):
     dtype: np.dtype[Any]
     offset: int
     order: Any
+
+
+@functools.cache
+def codecs() -> Any:
+    """The codecs of all other kinds. They are too slow to import at the start, or on each call."""
+    return importlib.import_module("pyobjstore._codecs")
 
 
 def align(size: int) -> int:

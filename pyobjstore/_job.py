@@ -37,6 +37,15 @@ def anchor() -> Sighting:
     return _anchor
 
 
+def machine_anchor() -> Sighting:
+    """A new descriptor for the store that all of this user's processes in this PID namespace share."""
+    return _find_or_found(_machine_key())
+
+
+def _machine_key() -> str:
+    return _digest(f"machine {_procfs.machine_id()}")
+
+
 def _join() -> Sighting:
     key, hint, chosen_then = _inherited()
     if _chosen_key() and _chosen_key() != chosen_then:
@@ -46,7 +55,8 @@ def _join() -> Sighting:
     root = _procfs.own_pid()
     while parent := _multiprocessing_parent(root):
         # A forkserver that started before the parent's import does not pass the environment on.
-        if joined := _open_first(seen for seen in _procfs.stores_of(parent) if seen.job_key):
+        jobs = (seen for seen in _procfs.stores_of(parent) if seen.job_key not in ("", _machine_key()))
+        if joined := _open_first(jobs):
             return joined
         root = parent
     if launch := _launch():

@@ -33,7 +33,7 @@ _Draft = TypeVar("_Draft", bound=FrameDraft)
 
 _OWN_PREFIX = ".pyobjstore/"
 # Below this, one more copy costs less than asking numpy for a pointer.
-_VIA_BYTES_MAX = 4096
+_VIA_BYTES_MAX = 2048
 # Above this, a put is long enough for Ctrl-C to land in it, so a draft owns the object until it has a Ref.
 _ONE_CALL_MAX = 16 << 20
 _SMALL_MAX: int = lib.POS_SMALL_MAX
@@ -42,8 +42,11 @@ _NO_OBJECT = 1  # an id of generation 0, which no object ever has
 _NULL = ffi.NULL
 _put = lib.pos_put
 _ndarray = np.ndarray
-_is_plain_dtype = _frames.is_plain_dtype
-_plain_array_head = _frames.plain_array_head
+_from_buffer = ffi.from_buffer
+
+_KNOWN_FORMS_MAX = 4096
+# (dtype, shape) -> dtype, head, head size, data size, layout
+_known_forms: dict[tuple[object, object], tuple[object, bytes, int, int, _frames.ArrayLayout]] = {}
 
 # (store id, name, thread) for each loader that is running in this process.
 _loading: set[tuple[str, str, int]] = set()
@@ -79,34 +82,41 @@ class Store:
         return self._put(value, naming)
 
     def _put(self, value: Any, naming: Any) -> Ref[Any]:
+        # Small arrays are bound by the interpreter, so this path calls as little Python as it can.
         connection = self._connection or self._open()
-        if type(value) is _ndarray and _is_plain_dtype(dtype := value.dtype):
-            size = value.nbytes
-            flags = value.flags
-            if flags.forc:
-                fortran = flags.fnc
-                head, layout = _plain_array_head(dtype, value.shape, fortran)
-                # numpy will not export dates, or Fortran order, as plain bytes.
-                if size <= _VIA_BYTES_MAX:
-                    body = value.tobytes("F") if fortran else value.tobytes()
-                else:
-                    body = ffi.from_buffer(
-                        value.ravel("K").view("u1") if fortran or dtype.kind in "Mm" else value
-                    )
-                if size > _ONE_CALL_MAX:
-                    with FrameDraft(connection, len(head) + size, [], naming, False) as draft:
-                        draft.write_many([0, len(head)], [head, ffi.buffer(body)])
-                    return draft.ref
-                result = _put(connection.handle, head, layout[2], body, size, naming)
-                if result < 0:
-                    result = retry(result, _put, connection.handle, head, layout[2], body, size, naming)
-                return Ref(connection, result, layout[2] + size, layout)
-        return self._put_serialized(connection, value, naming)
+        if type(value) is not _ndarray:
+            return self._put_serialized(connection, value, naming)
+        dtype = value.dtype
+        known = _known_forms.get((dtype, value.shape))
+        # Equal dtypes can differ in their metadata.
+        if known is not None and known[0] is dtype and value.flags.c_contiguous:
+            _, head, head_size, size, layout = known
+            body = value.tobytes() if size <= _VIA_BYTES_MAX else _from_buffer(value)
+        elif _frames.is_plain_dtype(dtype) and value.flags.forc:
+            fortran, size = value.flags.fnc, value.nbytes
+            head, layout = _frames.plain_array_head(dtype, value.shape, fortran)
+            head_size = len(head)
+            # numpy will not export dates, or Fortran order, as plain bytes.
+            awkward = fortran or dtype.kind in "Mm"
+            body = _from_buffer(value.ravel("K").view("u1") if awkward else value)
+            if size > _ONE_CALL_MAX:
+                with FrameDraft(connection, head_size + size, [], naming, False) as draft:
+                    draft.write_many([0, head_size], [head, ffi.buffer(body)])
+                return draft.ref
+            if not awkward:
+                if len(_known_forms) >= _KNOWN_FORMS_MAX:
+                    _known_forms.clear()
+                _known_forms[dtype, value.shape] = dtype, head, head_size, size, layout
+        else:
+            return self._put_serialized(connection, value, naming)
+        result = _put(connection.handle, head, head_size, body, size, naming)
+        if result < 0:
+            result = retry(result, _put, connection.handle, head, head_size, body, size, naming)
+        return Ref(connection, result, head_size + size, layout)
 
     def _put_serialized(self, connection: Connection, value: Any, naming: Any) -> Ref[Any]:
-        from pyobjstore._codecs import Serialized, serialize
-
-        serialized = value if isinstance(value, Serialized) else serialize(value, put=self.put)
+        codecs = _frames.codecs()
+        serialized = value if isinstance(value, codecs.Serialized) else codecs.serialize(value, put=self.put)
         size = serialized.nbytes
         if size <= _SMALL_MAX and not serialized.refs:
             return Ref(
@@ -360,6 +370,10 @@ class Store:
     def _adopt(self, ref: Ref[Any], copies: dict[Ref[Any], Ref[Any] | None]) -> Ref[Any] | None:
         """`ref`, or for another store's object a copy here, since this store may outlive that one."""
         connection = self._open()
+        if ref._connection is None:
+            # Fetches it, if it is on another machine.
+            with contextlib.suppress(ObjectNotFoundError):
+                ref._resolve()
         if ref._key()[0] == connection.store_id:
             return ref
         pending = [ref]

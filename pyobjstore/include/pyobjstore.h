@@ -117,7 +117,8 @@ pos_status pos_redeem(pos_store *store, pos_id id, pos_id ticket);
 /* Ends the object for everyone. Views of it stay valid. */
 pos_status pos_delete(pos_store *store, pos_id id);
 
-/* ---- Names. A negative timeout waits for ever. ---- */
+/* ---- Names. A negative timeout waits for ever. ----
+ * A name keeps its object alive. One that starts ".pyobjstore/weak/" does so only while a view exists. */
 
 /* Waits for the name, gives the caller a hold, and sets `size`. */
 pos_id pos_find(pos_store *store, const char *name, double timeout_seconds, uint64_t *size);
