@@ -32,10 +32,12 @@ def add_byte_views(builder: FrameBuilder, array: Any) -> tuple[tuple[int, int], 
     ends = np.zeros(len(data), np.int32)
     used = 0
     for block, outside in _blocks(array, views):
-        rows = block[outside]
-        np.minimum.at(starts, rows[:, _BUFFER], rows[:, _OFFSET])
-        np.maximum.at(ends, rows[:, _BUFFER], rows[:, _OFFSET] + rows[:, _LENGTH])
-        used += int(rows[:, _LENGTH].sum())
+        lengths, numbers, offsets = (block[:, field][outside].copy() for field in (_LENGTH, _BUFFER, _OFFSET))
+        # Neighbouring rows nearly always share a buffer, and a reduction over runs is far quicker.
+        runs = np.flatnonzero(np.diff(numbers, prepend=np.int32(-1)) != 0)
+        np.minimum.at(starts, numbers[runs], np.minimum.reduceat(offsets, runs))
+        np.maximum.at(ends, numbers[runs], np.maximum.reduceat(offsets + lengths, runs))
+        used += int(lengths.sum())
     sizes = np.maximum(ends - starts, 0)
     if used < _DENSE * sizes.sum():
         # The rows are scattered, as after a filter.
@@ -47,10 +49,12 @@ def add_byte_views(builder: FrameBuilder, array: Any) -> tuple[tuple[int, int], 
         copy = destination.view(np.int32).reshape(-1, 4)
         copy[:] = views
         for block, outside in _blocks(array, copy):
-            block[outside, _OFFSET] -= starts[block[outside, _BUFFER]]
+            block[:, _OFFSET][outside] -= starts.take(block[:, _BUFFER][outside])
 
     data = [buffer.slice(start, size) for buffer, start, size in zip(data, starts, sizes, strict=True)]
-    return (builder.add_fill(rebase, views.nbytes), views.nbytes), data
+    is_moved = starts[sizes > 0].any()
+    offset = builder.add_fill(rebase, views.nbytes) if is_moved else builder.add_buffer(views, views.nbytes)
+    return (offset, views.nbytes), data
 
 
 def _seems_dense(views: NDArray[np.int32], data_nbytes: int) -> bool:
@@ -59,14 +63,14 @@ def _seems_dense(views: NDArray[np.int32], data_nbytes: int) -> bool:
     return bool(lengths[lengths > _INLINE].sum() / len(lengths) * len(views) >= _DENSE * data_nbytes)
 
 
-def _blocks(array: Any, views: NDArray[np.int32]) -> Iterator[tuple[NDArray[np.int32], NDArray[np.bool_]]]:
-    """The views, a block at a time, each with a mask of the rows that point into a data buffer."""
+def _blocks(array: Any, views: NDArray[np.int32]) -> Iterator[tuple[NDArray[np.int32], Any]]:
+    """The views, a block at a time, each with an index of the rows that point into a data buffer."""
     for start in range(0, len(views), _BLOCK_ROWS):
         block = views[start : start + _BLOCK_ROWS]
         outside = block[:, _LENGTH] > _INLINE
         if array.null_count:
             outside &= array.slice(start, len(block)).is_valid().to_numpy(zero_copy_only=False)
-        yield block, outside
+        yield block, slice(None) if outside.all() else outside
 
 
 def trim_list_views(array: Any) -> tuple[NDArray[Any], NDArray[Any], Any]:

@@ -6,7 +6,6 @@ level at a time: its children are slices again, and come back through the same r
 
 from __future__ import annotations
 
-from collections.abc import Iterator
 from itertools import permutations
 from typing import Any
 
@@ -15,11 +14,8 @@ import pyarrow as pa
 from numpy.typing import NDArray
 from pyarrow import types
 
-from pyobjstore._codecs import arrow_views, reader
-from pyobjstore._codecs.builder import Call, FrameBuilder, Reducer, Reduction
-
-# A stream is stored in objects of about this size: little to hold in memory, few to map.
-STREAM_PIECE_BYTES = 16 << 20
+from pyobjstore._codecs import arrow_streams, arrow_views, reader
+from pyobjstore._codecs.builder import FrameBuilder, Reducer, Reduction
 
 _SPARSE_TENSORS = (pa.SparseCOOTensor, pa.SparseCSRMatrix, pa.SparseCSCMatrix, pa.SparseCSFTensor)
 _OFFSET_TYPES = {
@@ -35,7 +31,7 @@ def find_reducer(cls: type) -> Reducer | None:
     if issubclass(cls, pa.Buffer):
         return _reduce_buffer
     if issubclass(cls, pa.RecordBatchReader):
-        return _reduce_stream
+        return arrow_streams.reduce_stream
     if cls is pa.Tensor:
         return lambda _builder, tensor: (load_tensor, (tensor.to_numpy(), tensor.dim_names))
     if cls in _SPARSE_TENSORS:
@@ -132,8 +128,7 @@ def _one_per_dictionary(builder: FrameBuilder, dictionary: Any) -> Any:
     """The same object for a dictionary that many chunks share, so that it is stored once."""
     if dictionary.type.num_fields or types.is_dictionary(dictionary.type):
         return dictionary
-    addresses = tuple(None if buffer is None else buffer.address for buffer in dictionary.buffers())
-    key = (str(dictionary.type), dictionary.offset, len(dictionary), addresses)
+    key = arrow_streams.identity(dictionary)
     return builder.scratch.setdefault("arrow dictionaries", {}).setdefault(key, dictionary)
 
 
@@ -206,40 +201,3 @@ def _reduce_sparse_tensor(_builder: FrameBuilder, tensor: Any) -> Reduction:
 
 def load_sparse_tensor(cls: Any, arguments: tuple[Any, ...]) -> Any:
     return cls.from_numpy(*arguments)
-
-
-def _reduce_stream(builder: FrameBuilder, stream: Any) -> Reduction:
-    pieces: list[Any] = []
-    try:
-        for batches in _batch_groups(stream):
-            pieces.append(Call(fetch, builder.put(batches)) if builder.put else list(batches))
-            batches.clear()
-    except BaseException:
-        builder.source_failed = True
-        pieces.clear()  # the traceback would keep them in the store
-        raise
-    return load_stream, (stream.schema, pieces)
-
-
-def _batch_groups(stream: Any) -> Iterator[list[Any]]:
-    batches, nbytes = [], 0
-    schema = stream.schema
-    for batch in stream:
-        if not batch.schema.equals(schema):
-            raise pa.ArrowInvalid(f"a batch has the schema\n{batch.schema}\nbut its stream has\n{schema}")
-        batches.append(batch)
-        nbytes += batch.get_total_buffer_size()
-        del batch
-        if nbytes >= STREAM_PIECE_BYTES:
-            yield batches
-            batches, nbytes = [], 0
-    if batches:
-        yield batches
-
-
-def fetch(ref: Any) -> Any:
-    return ref.get()
-
-
-def load_stream(schema: Any, pieces: list[list[Any]]) -> Any:
-    return pa.Table.from_batches([batch for batches in pieces for batch in batches], schema)

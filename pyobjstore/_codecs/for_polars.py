@@ -33,6 +33,9 @@ def _reduce_frame(_builder: FrameBuilder, frame: Any) -> Any:
 def _reduce_series(_builder: FrameBuilder, series: Any) -> Any:
     if not _fits_arrow(series.dtype) or _is_better_copied(series, series.n_chunks(), [series.dtype]):
         return NotImplemented
+    if isinstance(series.dtype, pl.Enum) and hasattr(series.cat, "to"):
+        # From Arrow, polars would translate every code.
+        return load_enum, (series.to_physical(), series.dtype)
     # A table and not an array: polars keeps categories in the metadata of the field.
     tables = [pa.table(chunk.to_frame()) for chunk in series.get_chunks()]
     flags = series.flags
@@ -61,3 +64,7 @@ def load_series(tables: list[Any], name: str, ascending: bool, descending: bool)
     if ascending or descending:
         series = series.set_sorted(descending=descending)
     return series.alias(name)
+
+
+def load_enum(codes: Any, dtype: Any) -> Any:
+    return codes.cat.to(dtype)

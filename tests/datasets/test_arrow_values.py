@@ -201,6 +201,20 @@ def test_a_stream_is_stored_without_ever_being_in_memory_whole(store):
     assert store.stats().objects == 0
 
 
+def test_small_batches_of_one_large_table_and_dictionary_are_stored_together(store):
+    words = pa.array([letter * 9 * LARGE for letter in "ab"])
+    column = pa.DictionaryArray.from_arrays(np.arange(3 * LARGE, dtype=np.int32) % 2, words)
+    original = pa.table({"n": np.arange(3 * LARGE), "word": column})
+    ref = store.put(original.to_reader(max_chunksize=100_000))
+    assert len(ref.refs()) <= 3
+    assert ref.get()["n"] == original["n"]
+    assert ref.get()["word"][-1].as_py() == words[1].as_py()
+
+
+def test_a_stream_of_every_layout_round_trips(table):
+    assert_same(round_trip(table[:999].to_reader(max_chunksize=100)), table[:999])
+
+
 def test_parquet_and_csv_files_stream_in(tmp_path):
     original = pa.table({"n": range(5000), "text": [f"row {row}" for row in range(5000)]})
     pyarrow.parquet.write_table(original, tmp_path / "data.parquet")

@@ -112,6 +112,8 @@ def test_a_polars_frame_is_shared(pl, shape):
     assert_same_polars(result, frame[shape])
     assert result["sorted"].flags == frame[shape]["sorted"].flags
     assert copied_share(frame[shape]) < 0.02
+    if hasattr(whole["enum"].cat, "to"):
+        assert is_shared(result["enum"].get_chunks()[0].to_physical().to_numpy())
 
 
 @pytest.mark.parametrize("rows", [10, 5000])
