@@ -1,0 +1,78 @@
+"""Runs the manual's examples. Each page's python blocks form one script, run in a scratch folder.
+
+`<!-- no-run -->` on the line before a block leaves it out. `<!-- needs: torch ray -->` anywhere on a page
+makes it an integration test.
+"""
+
+import re
+import shutil
+import subprocess
+import sys
+from importlib.util import find_spec
+from pathlib import Path
+
+import pytest
+
+from tests.services import offline_env
+from tests.support import fresh_env
+
+ROOT = Path(__file__).parent.parent
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
+BLOCK = re.compile(r"^(?P<skip><!-- no-run -->\n+)?```python\n(?P<code>.*?)^```", re.MULTILINE | re.DOTALL)
+
+
+def script_of(text):
+    """The page with all but its examples blanked, so that a traceback gives the page's own line numbers."""
+    script = ""
+    for block in BLOCK.finditer(text):
+        if not block["skip"]:
+            script += "\n" * (text.count("\n", 0, block.start("code")) - script.count("\n")) + block["code"]
+    return script
+
+
+def pages_with_examples():
+    for page in PAGES:
+        text = page.read_text(encoding="utf-8")
+        needs = " ".join(re.findall(r"<!-- needs:(.*?)-->", text)).split()
+        marks = [pytest.mark.integration] * bool(needs) + [pytest.mark.ray] * ("ray" in needs)
+        if script := script_of(text):
+            yield pytest.param(script, needs, marks=marks, id=str(page.relative_to(ROOT)))
+
+
+def run_in(folder, *arguments):
+    env = {**fresh_env(), **offline_env(folder)}
+    result = subprocess.run(
+        [sys.executable, *arguments], cwd=folder, env=env, capture_output=True, text=True, timeout=240
+    )
+    assert result.returncode == 0, result.stdout + result.stderr
+    return result.stdout
+
+
+@pytest.mark.parametrize(("script", "needs"), list(pages_with_examples()))
+def test_the_examples_of_a_page_run(script, needs, tmp_path):
+    if missing := [need for need in needs if not (shutil.which(need) or find_spec(need))]:
+        pytest.skip(f"needs {', '.join(missing)}")
+    (tmp_path / "page.py").write_text(script, encoding="utf-8")
+    run_in(tmp_path, "page.py")
+
+
+def test_examples_keep_their_line_numbers_and_marked_ones_are_left_out():
+    page = "# Title\n```python\na = 1\n```\n<!-- no-run -->\n```python\nb = 2\n```\n```python\nc = 3\n```\n"
+    assert script_of(page).splitlines() == ["", "", "a = 1", "", "", "", "", "", "", "c = 3"]
+
+
+def test_every_link_in_the_manual_leads_to_a_file():
+    broken = [
+        f"{page.relative_to(ROOT)}: {target}"
+        for page in PAGES
+        for target in re.findall(
+            r"\]\(([^)#:\s]+)[#)]", re.sub(r"(?s)```.*?```|`.*?`", "", page.read_text("utf-8"))
+        )
+        if not (page.parent / target).exists()
+    ]
+    assert not broken
+
+
+def test_the_demo_verifies_its_workers_and_compares_with_pickling(tmp_path):
+    output = run_in(tmp_path, ROOT / "examples/demo.py", "--size", "32MiB")
+    assert re.search(r"pyobjstore +[\d.]+ s .*\npickling +[\d.]+ s .*\n\nResults verified", output)
