@@ -7,7 +7,7 @@ BENCH ?= benchmarks
 CORE := .venv/bin
 ALL := .venv-all/bin
 PEERS := .venv-peers
-C_SOURCES := setup.py $(shell find csrc pyobjstore -name '*.[ch]' -o -name '*build_ffi.py' -o -name '*ffi_build.py')
+C_SOURCES := setup.py $(shell find csrc pyobjstore/include -name '*.[ch]' -o -name '*.py')
 
 # Tests start torchrun, mpiexec and the pyobjstore command by name.
 IN_CORE := PATH="$(CURDIR)/$(CORE):$$PATH"
