@@ -42,6 +42,10 @@ def bare_copy(nbytes):
     return samples
 
 
+def bare_copies():
+    return {nbytes: bare_copy(nbytes) for nbytes in (64 * MIB, GIB)}
+
+
 def put_rows(bench, kind, ours, peers, sizes, targets):
     for nbytes in reversed(sizes):
         name, key, target = f"{kind} put, {size(nbytes)}", str(nbytes), targets.get(nbytes, 1)
@@ -55,9 +59,11 @@ def test_cold_memory(bench):
 
 
 def test_warm_memory(bench):
-    bare = bench.run("memcpy on all cores", bare_copy, GIB)
+    bare = bench.run("memcpy on all cores", bare_copies)
     ours, peers = compare(bench, workloads.warm)
-    bench.row("Warm put, 1 GiB, beside a bare copy", ours[str(GIB)], [bare], target=0.85, nbytes=GIB)
+    for nbytes, target in ((GIB, 0.85), (64 * MIB, None)):
+        name, key = f"Warm put, {size(nbytes)}, beside a bare copy", str(nbytes)
+        bench.row(name, ours[key], [bare[key]], target=target, nbytes=nbytes)
     put_rows(bench, "Warm", ours, peers, workloads.WARM_SIZES, {64 * MIB: 1.8})
     for nbytes in workloads.GET_SIZES:
         key = f"get {nbytes}"
@@ -84,7 +90,8 @@ def test_several_processes(bench):
 
 
 def get_alone(client, refs):
-    return [timed(ref.get, rounds=199) for ref in refs]
+    turns = [[timed(ref.get, rounds=1)[0] for ref in refs] for _ in range(499)]
+    return [list(samples) for samples in zip(*turns, strict=True)]
 
 
 def gets_by_size():
