@@ -1,0 +1,334 @@
+#include "operations.h"
+
+#include <sys/prctl.h>
+#include <sys/wait.h>
+
+#define TRY(call)                        \
+    do {                                 \
+        int64_t tried = CALL(call);      \
+        if (tried < 0) return tried;     \
+    } while (0)
+
+static const pos_naming AS_TARGET = {TARGET, true, NEW};
+
+static int64_t released(scene *at, pos_id id) {
+    pos_release(at->store, id);
+    return id;
+}
+
+/* ---- Preparations ---- */
+
+static void hold_one(scene *at) { at->id = MUST(payload_put(at->store, at->size, OLD, NULL)); }
+
+static void name_one(scene *at) { at->id = released(at, MUST(payload_put(at->store, at->size, OLD, TARGET))); }
+
+static void ticket_one(scene *at) {
+    hold_one(at);
+    at->ticket = MUST(pos_ticket(at->store, at->id));
+    released(at, at->id);
+}
+
+static void view_one(scene *at) {
+    name_one(at);
+    MUST(pos_map(at->store, at->id, 0, &at->view));
+}
+
+static void view_one_with_a_weak_name(scene *at) {
+    at->id = MUST(payload_put(at->store, at->size, OLD, ".pyobjstore/weak/copy"));
+    MUST(pos_map(at->store, at->id, 0, &at->view));
+    released(at, at->id);
+}
+
+static void leave_warm_memory(scene *at) {
+    released(at, MUST(payload_put(at->store, at->size, OLD, NULL)));
+    released(at, MUST(payload_put(at->store, 9000, OLD, NULL)));
+}
+
+/* Seals a draft that was filled in place. Closes it either way. */
+static int64_t fill_and_seal(pos_view *draft, uint64_t seed, const pos_naming *naming) {
+    int64_t result = CALL(pos_expose(draft));
+    if (!result) {
+        for (uint64_t i = 0; i < draft->size; i += 8) REQUIRE(!*(uint64_t *)((char *)draft->data + i));
+        payload_fill(draft->data, draft->size, seed);
+        result = CALL(pos_seal(draft, naming));
+    }
+    if (result > 0) memset(draft->data, 0xee, draft->size); /* must never reach the object */
+    pos_view_close(draft);
+    return result;
+}
+
+/* A chain of three, each of which alone keeps the next. */
+static void hold_chain(scene *at) {
+    hold_one(at);
+    for (int depth = 0; depth < 2; depth++) {
+        pos_view *draft;
+        MUST(pos_create(at->store, SMALL, 0, (pos_id[]){at->id, at->id}, 2, &draft));
+        released(at, at->id);
+        at->id = MUST(fill_and_seal(draft, OLD, NULL));
+    }
+}
+
+static void name_chain_with_tickets(scene *at) {
+    hold_chain(at);
+    pos_view *draft;
+    MUST(pos_create(at->store, SMALL, 0, &at->id, 1, &draft));
+    released(at, at->id);
+    at->id = MUST(fill_and_seal(draft, OLD, &(pos_naming){TARGET, false, OLD}));
+    for (int i = 0; i < 2; i++) MUST(pos_ticket(at->store, at->id));
+}
+
+static void open_draft(scene *at) {
+    MUST(pos_create(at->store, at->size, 0, NULL, 0, &at->view));
+    MUST(pos_expose(at->view));
+}
+
+static void await_success(int pid) {
+    int status;
+    REQUIRE(pid > 0 && waitpid(pid, &status, 0) == pid && !status);
+}
+
+static void leave_a_dead_process(scene *at) {
+    int pid = fork();
+    if (pid) return await_success(pid);
+    hold_chain(at);
+    MUST(pos_map(at->store, MUST(payload_put(at->store, LARGE, OLD, NULL)), 0, &at->view));
+    open_draft(at);
+    REQUIRE(!MUST(pos_claim(at->store, TARGET, NEW, 0, &(uint64_t){0})));
+    _exit(0);
+}
+
+static void hold_much(scene *at) {
+    view_one(at);
+    hold_chain(at);
+}
+
+static void name_one_and_close_descriptors(scene *at) {
+    name_one(at);
+    close(pos_descriptor(at->store));
+}
+
+/* ---- Operations ---- */
+
+static int64_t put(scene *at) { return released(at, payload_put(at->store, at->size, NEW, NULL)); }
+
+static int64_t put_named(scene *at) { return released(at, payload_put(at->store, at->size, NEW, TARGET)); }
+
+static int64_t create_with(scene *at, unsigned flags, const pos_id *children, size_t count) {
+    pos_view *draft;
+    TRY(pos_create(at->store, at->size, flags, children, count, &draft));
+    return released(at, fill_and_seal(draft, NEW, &AS_TARGET));
+}
+
+static int64_t create(scene *at) { return create_with(at, 0, NULL, 0); }
+
+static int64_t create_mutable(scene *at) { return create_with(at, POS_MUTABLE, NULL, 0); }
+
+static int64_t create_parent(scene *at) { return create_with(at, 0, (pos_id[]){at->id, at->id, at->id}, 3); }
+
+static int64_t write_in_halves(scene *at) {
+    pos_view *draft;
+    TRY(pos_create(at->store, at->size, 0, NULL, 0, &draft));
+    char *bytes = malloc(at->size);
+    payload_fill(bytes, at->size, NEW);
+    int64_t result = 0;
+    for (uint64_t half = at->size / 2, offset = 0; !result && offset < at->size; offset += half)
+        result = CALL(pos_write(draft, &offset, (char *[]){bytes + offset}, &half, 1));
+    if (!result) result = CALL(pos_seal(draft, &AS_TARGET));
+    pos_view_close(draft);
+    free(bytes);
+    return released(at, result);
+}
+
+static int64_t discard(scene *at) {
+    pos_view *draft;
+    TRY(pos_create(at->store, at->size, 0, &at->id, 1, &draft));
+    int64_t result = CALL(pos_expose(draft));
+    pos_discard(draft);
+    if (!result) memset(draft->data, 0xee, draft->size);
+    pos_view_close(draft);
+    return result;
+}
+
+static int64_t get(scene *at) {
+    pos_id id = CALL(pos_find(at->store, TARGET, 0, &(uint64_t){0}));
+    int64_t seed = id < 0 ? id : payload_get(at->store, id);
+    released(at, id);
+    REQUIRE(seed < 0 || seed == OLD);
+    return seed;
+}
+
+static int64_t get_shared(scene *at) {
+    pos_view *view;
+    TRY(pos_map(at->store, at->id, POS_MAP_SHARED, &view));
+    REQUIRE(payload_seed(view->data, view->size) == OLD);
+    pos_view_close(view);
+    return 0;
+}
+
+static int64_t copy_out(scene *at) {
+    char *buffer = malloc(at->size + 63);
+    int64_t start = CALL(pos_read(at->store, at->id, buffer, at->size));
+    REQUIRE(start < 0 || payload_seed(buffer + start, at->size) == OLD);
+    free(buffer);
+    return start;
+}
+
+static int64_t wait_in_vain(scene *at) {
+    char present[2];
+    int64_t result = CALL(pos_wait(at->store, (char *[]){TARGET, "never"}, 2, 2, 1e-4, present));
+    REQUIRE(result < 0 && (result != POS_TIMEOUT || (present[0] && !present[1])));
+    return result == POS_TIMEOUT ? 0 : result;
+}
+
+static int64_t release(scene *at) { return released(at, at->id); }
+
+static int64_t ticket(scene *at) {
+    TRY(pos_ticket(at->store, at->id));
+    at->must_survive = at->id;
+    return release(at);
+}
+
+static int64_t redeem(scene *at) {
+    TRY(pos_redeem(at->store, at->id, at->ticket));
+    return release(at);
+}
+
+static int64_t delete(scene *at) { return CALL(pos_delete(at->store, at->id)); }
+
+static int64_t delete_under_view(scene *at) {
+    TRY(delete(at));
+    REQUIRE(payload_seed(at->view->data, at->view->size) == OLD);
+    pos_view_close(at->view);
+    return 0;
+}
+
+static int64_t close_last_view(scene *at) {
+    pos_view_close(at->view);
+    REQUIRE(CALL(pos_hold(at->store, at->id)) == POS_NOT_FOUND);
+    return 0;
+}
+
+static int64_t claim(scene *at) {
+    pos_id found = CALL(pos_claim(at->store, TARGET, NEW, 0, &(uint64_t){0}));
+    if (found < 0) return found;
+    REQUIRE(!found);
+    int64_t result = put_named(at);
+    MUST(pos_unclaim(at->store, TARGET));
+    return result;
+}
+
+static int64_t trim(scene *at) { return CALL(pos_trim(at->store)); }
+
+static int64_t reap(scene *at) { return CALL(pos_get_stats(at->store, &(pos_stats){0})); }
+
+static int64_t check(scene *at) { return CALL(pos_check(at->store)); }
+
+/* The parent drops everything, and reuses the memory, before the child looks at what it inherited. */
+static int64_t fork_and_drop(scene *at) {
+    int dropped[2], status;
+    REQUIRE(!pipe(dropped));
+    int pid = fork();
+    close(dropped[!pid]);
+    if (!pid) {
+        REQUIRE(!read(dropped[0], &status, 1));
+        REQUIRE(payload_seed(at->view->data, at->view->size) == OLD);
+        int64_t seed = payload_get(at->store, at->id);
+        REQUIRE(seed == OLD || seed == POS_SYSTEM || seed == POS_FULL);
+        _exit(0);
+    }
+    pos_view_close(at->view);
+    release(at);
+    put(at);
+    close(dropped[1]);
+    REQUIRE(waitpid(pid, &status, 0) == pid && (!status || (WIFSIGNALED(status) && WTERMSIG(status) == SIGKILL)));
+    return 0;
+}
+
+static void view_unnamed_and_hold_chain(scene *at) {
+    hold_one(at);
+    MUST(pos_map(at->store, at->id, 0, &at->view));
+    hold_chain(at);
+}
+
+static int64_t fork_with_draft(scene *at) {
+    payload_fill(at->view->data, at->size, NEW);
+    int pid = fork(), status;
+    if (!pid) {
+        /* This must never reach the parent's draft. A child that can map nothing may crash instead. */
+        prctl(PR_SET_DUMPABLE, 0);
+        memset(at->view->data, 0xee, at->size);
+        _exit(0);
+    }
+    REQUIRE(waitpid(pid, &status, 0) == pid && !WEXITSTATUS(status));
+    TRY(released(at, CALL(pos_seal(at->view, &AS_TARGET))));
+    pos_view_close(at->view);
+    return 0;
+}
+
+static int64_t join_and_leave(scene *at) {
+    pos_store *again;
+    TRY(store_open(at->fd, &again));
+    int64_t result = CALL(pos_find(again, TARGET, 0, &(uint64_t){0}));
+    pos_close(again);
+    if (result > 0) pos_release(again, result);
+    return result;
+}
+
+static int64_t format(scene *at) { return store_format(at->blank_fd, MB); }
+
+static int64_t destroy(scene *at) { return CALL(pos_destroy(at->store)); }
+
+/* The survivor's own objects take about 500 KiB. */
+#define ROOMY (8 * MB)
+#define WITH_HUGE_PAGES (64 * MB)
+#define TIGHT (700 * KB)
+
+const operation OPERATIONS[] = {
+    {"put small", ROOMY, 200, NULL, put, ABSENT, ABSENT, PLAIN},
+    {"put large", ROOMY, LARGE, NULL, put, ABSENT, ABSENT, PLAIN},
+    {"put named", ROOMY, SMALL, NULL, put_named, ABSENT, NEW, PLAIN},
+    {"put into warm memory", ROOMY, LARGE, leave_warm_memory, put_named, ABSENT, NEW, PLAIN},
+    {"put into a huge page", WITH_HUGE_PAGES, LARGE, NULL, put_named, ABSENT, NEW, PLAIN},
+    {"put with threads", WITH_HUGE_PAGES, HUGE, NULL, put_named, ABSENT, NEW, PLAIN},
+    {"replace small", ROOMY, SMALL, name_one, put_named, OLD, NEW, PLAIN},
+    {"replace large", ROOMY, LARGE, name_one, put_named, OLD, NEW, PLAIN},
+    {"create small", ROOMY, SMALL, leave_warm_memory, create, ABSENT, NEW, PLAIN},
+    {"create large", ROOMY, LARGE, leave_warm_memory, create, ABSENT, NEW, PLAIN},
+    {"create mutable", ROOMY, SMALL, NULL, create_mutable, ABSENT, NEW, PLAIN},
+    {"create with children", ROOMY, SMALL, hold_one, create_parent, ABSENT, NEW, PLAIN},
+    {"write in halves", ROOMY, LARGE, NULL, write_in_halves, ABSENT, NEW, PLAIN},
+    {"discard", ROOMY, MEDIUM, hold_one, discard, ABSENT, ABSENT, PLAIN},
+    {"get a copy", ROOMY, MEDIUM, name_one, get, OLD, OLD, PLAIN},
+    {"get a mapping", ROOMY, LARGE, name_one, get, OLD, OLD, PLAIN},
+    {"get shared", ROOMY, MEDIUM, name_one, get_shared, OLD, OLD, PLAIN},
+    {"get with descriptors closed", ROOMY, LARGE, name_one_and_close_descriptors, get, OLD, OLD, REOPENS},
+    {"read", ROOMY, MEDIUM, name_one, copy_out, OLD, OLD, PLAIN},
+    {"wait", ROOMY, SMALL, name_one, wait_in_vain, OLD, OLD, PLAIN},
+    {"release", ROOMY, MEDIUM, hold_one, release, ABSENT, ABSENT, PLAIN},
+    {"release a chain", ROOMY, MEDIUM, hold_chain, release, ABSENT, ABSENT, PLAIN},
+    {"ticket", ROOMY, SMALL, hold_one, ticket, ABSENT, ABSENT, PLAIN},
+    {"redeem", ROOMY, SMALL, ticket_one, redeem, ABSENT, ABSENT, PLAIN},
+    {"delete a chain", ROOMY, MEDIUM, name_chain_with_tickets, delete, OLD, ABSENT, PLAIN},
+    {"delete under a view", ROOMY, LARGE, view_one, delete_under_view, OLD, ABSENT, PLAIN},
+    {"lose a weak name", ROOMY, LARGE, view_one_with_a_weak_name, close_last_view, ABSENT, ABSENT, PLAIN},
+    {"claim", ROOMY, SMALL, NULL, claim, ABSENT, NEW, PLAIN},
+    {"claim a newer version", ROOMY, SMALL, name_one, claim, OLD, NEW, PLAIN},
+    {"claim from the dead", ROOMY, MEDIUM, leave_a_dead_process, claim, ABSENT, NEW, PLAIN},
+    {"spill to make room", TIGHT, LARGE, NULL, put_named, ABSENT, NEW, SPILLS},
+    {"put on disk", TIGHT, MB, NULL, put_named, ABSENT, NEW, SPILLS},
+    {"create on disk", TIGHT, MB, NULL, create, ABSENT, NEW, SPILLS},
+    {"get from disk", TIGHT, MB, name_one, get, OLD, OLD, SPILLS},
+    {"get shared from disk", TIGHT, MB, name_one, get_shared, OLD, OLD, SPILLS},
+    {"read from disk", TIGHT, MB, name_one, copy_out, OLD, OLD, SPILLS},
+    {"delete from disk", TIGHT, MB, name_one, delete, OLD, ABSENT, PLAIN},
+    {"trim", ROOMY, LARGE, leave_warm_memory, trim, ABSENT, ABSENT, PLAIN},
+    {"trim huge pages", WITH_HUGE_PAGES, LARGE, leave_warm_memory, trim, ABSENT, ABSENT, PLAIN},
+    {"reap", ROOMY, MEDIUM, leave_a_dead_process, reap, ABSENT, ABSENT, PLAIN},
+    {"check", ROOMY, LARGE, hold_much, check, OLD, OLD, PLAIN},
+    {"fork", ROOMY, LARGE, view_unnamed_and_hold_chain, fork_and_drop, ABSENT, ABSENT, FORKS},
+    {"fork with a draft", ROOMY, MEDIUM, open_draft, fork_with_draft, ABSENT, NEW, FORKS},
+    {"join and leave", ROOMY, SMALL, name_one, join_and_leave, OLD, OLD, JOINS},
+    {"format", ROOMY, SMALL, NULL, format, ABSENT, ABSENT, FORMATS},
+    {"destroy", TIGHT, MB, name_chain_with_tickets, destroy, OLD, ABSENT, DESTROYS},
+};
+const size_t OPERATION_COUNT = LENGTH(OPERATIONS);

@@ -1,0 +1,216 @@
+"""Kills processes at random instants while they work in one store: python -m tests.crash.storm
+
+It fails on a wrong byte, a lost object, a stalled survivor, a failed check() or a leaked byte.
+"""
+
+import argparse
+import contextlib
+import ctypes
+import gc
+import logging
+import mmap
+import os
+import random
+import signal
+import socket
+import sys
+import tempfile
+import time
+import traceback
+from typing import NamedTuple
+
+import numpy as np
+
+import pyobjstore
+from pyobjstore._binding import lib
+from tests.crash import payloads
+from tests.crash.worker import LASTING_NAMES, Worker, receive, work
+
+_VICTIMS = 3
+_CHECK_EVERY = 20
+_PR_SET_CHILD_SUBREAPER = 36
+_HANG_SECONDS = 60
+
+
+class Figures(NamedTuple):
+    kills: int
+    kills_inside_the_lock: int
+    actions: int
+    longest_stall_ms: int
+    most_objects_on_disk: int
+    pickles_lost_with_their_process: int
+    leaked_bytes: int
+    seconds: int
+
+
+class Storm:
+    """Each seat has one worker at a time, which leads a process group. The storm spares seat 0."""
+
+    def __init__(self, store, seed, stall_limit):
+        self._store = store
+        self._random = random.Random(seed)
+        self._stall_limit = stall_limit
+        self._mailbox = socket.socketpair(type=socket.SOCK_DGRAM)
+        self._progress = np.frombuffer(mmap.mmap(-1, 24 * (_VICTIMS + 1))).reshape(-1, 3)
+        self._failed = mmap.mmap(-1, 1)  # a worker may be killed before it can report
+        self._groups = {}
+        self._wanted = {}  # for each seat, the count of actions that shows its worker to be under way
+        self._pid = os.getpid()
+        self._most_spilled = 0
+
+    def run(self, kills):
+        began = time.monotonic()
+        self._warm_up()
+        try:
+            for seat in range(_VICTIMS + 1):
+                self._start(seat)
+            for count in range(kills):
+                seat = 1 + count % _VICTIMS
+                self._let_work(seat)
+                self._kill(seat)
+                self._start(seat)
+                if count % _CHECK_EVERY == 0:
+                    self._inspect()
+            self._wanted[0] = self._progress[0, 0] + 2
+            self._let_work(0)
+        finally:
+            with contextlib.ExitStack() as stack:
+                for seat in self._groups:
+                    stack.callback(self._kill, seat)
+        self._inspect()
+        recoveries = self._store.stats().recoveries
+        lost_pickles = self._empty()
+        return Figures(
+            kills=kills,
+            kills_inside_the_lock=recoveries,
+            actions=int(self._progress[:, 0].sum()),
+            longest_stall_ms=round(self._progress[:, 2].max() * 1000),
+            most_objects_on_disk=self._most_spilled,
+            pickles_lost_with_their_process=lost_pickles,
+            leaked_bytes=self._leaked_bytes(),
+            seconds=round(time.monotonic() - began),
+        )
+
+    def _warm_up(self):
+        """Imports everything once, so that a new worker costs only a fork."""
+        child = self._store.put(payloads.make(1, 2))
+        for name in LASTING_NAMES:
+            payloads.verify(self._store.put({"own": payloads.make(1, 2), "children": [(child, 1)]}, name))
+        gc.collect()
+        gc.freeze()
+
+    def _start(self, seat):
+        self._progress[seat, 1] = time.monotonic()
+        self._wanted[seat] = self._progress[seat, 0] + 1
+        seed = self._random.getrandbits(64)
+        if pid := os.fork():
+            os.setpgid(pid, pid)
+            self._groups[seat] = pid
+            return
+        try:
+            os.setpgid(0, 0)
+            work(Worker(self._store, self._mailbox, seed), self._progress[seat], self._pid)
+        except BaseException:
+            self._failed[0] = True
+            traceback.print_exc()
+        finally:
+            os._exit(1)
+
+    def _let_work(self, seat):
+        """Waits until the seat's worker is under way, and a random moment more."""
+        while True:
+            time.sleep(self._random.uniform(0, 0.004))
+            self._require_no_failure()
+            stall = max(time.monotonic() - self._progress[:, 1].min(), self._progress[:, 2].max())
+            assert stall <= self._stall_limit, f"a worker stalled for {stall:.1f} s"
+            if self._progress[seat, 0] >= self._wanted[seat]:
+                return
+
+    def _kill(self, seat):
+        group = self._groups.pop(seat)
+        os.killpg(group, signal.SIGKILL)
+        with contextlib.suppress(ChildProcessError):
+            while True:
+                code = os.waitstatus_to_exitcode(os.waitpid(-group, 0)[1])
+                assert code in (0, -signal.SIGKILL), f"a worker ended by itself, with status {code}"
+
+    def _require_no_failure(self):
+        if self._failed[0]:
+            time.sleep(0.5)  # for its traceback
+            raise AssertionError("a worker failed")
+
+    def _inspect(self):
+        self._require_no_failure()
+        signal.alarm(_HANG_SECONDS)
+        self._store.check()
+        self._most_spilled = max(self._most_spilled, self._store.stats().spilled_objects)
+
+    def _empty(self):
+        """Verifies and deletes everything. Only a name or an unloaded pickle may have kept anything."""
+        with contextlib.suppress(BlockingIOError):
+            while True:
+                receive(self._mailbox[1].recv(4096, socket.MSG_DONTWAIT))
+        for name in self._store.names():
+            payloads.verify(self._store.find(name))
+        for name in self._store.names():
+            self._store.delete(name)
+        lost_pickles = self._store.stats().unloaded_pickles
+        for info in self._store.objects():
+            assert info.tickets, f"nothing keeps {info}"
+            ref = pyobjstore.Ref.from_token(info.token)
+            payloads.verify(ref)
+            self._store.delete(ref)
+        return lost_pickles
+
+    def _leaked_bytes(self):
+        self._store.trim()
+        self._store.check()
+        stats = self._store.stats()
+        assert (stats.objects, stats.names, stats.processes) == (0, 0, 1), stats
+        on_disk = sum(
+            os.path.getsize(os.path.join(folder, file))
+            for folder, _, files in os.walk(self._store.info().spill_folder)
+            for file in files
+        )
+        in_memory = _empty_by_force(lib.pos_descriptor(self._store._open().handle), stats.capacity)
+        return max(stats.used_bytes + stats.warm_bytes, in_memory) + max(stats.spilled_bytes, on_disk)
+
+
+def _empty_by_force(fd, capacity):
+    """The memory that the kernel still had for objects, whatever the store's own counts say."""
+    before = os.fstat(fd)
+    # The heaps are the end of the file: three times the capacity, rounded up. Unused room lies before them.
+    start = (before.st_size - 3 * capacity - (64 << 20)) // mmap.PAGESIZE * mmap.PAGESIZE
+    with mmap.mmap(fd, 0, offset=start) as heaps:
+        heaps.madvise(mmap.MADV_REMOVE)
+    return (before.st_blocks - os.fstat(fd).st_blocks) * 512
+
+
+def _report_hang(*_):
+    raise AssertionError(f"the storm itself has hung for {_HANG_SECONDS} s")
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--kills", type=int, default=1000)
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--capacity", default="8MiB", help="the default makes the store spill")
+    parser.add_argument("--stall-limit", type=float, default=1.0, metavar="SECONDS")
+    options = parser.parse_args()
+    # Workers' children come to this process, which can then wait for their end.
+    ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1)
+    signal.signal(signal.SIGALRM, _report_hang)
+    # Each new worker would warn of the pickles that wait in the mailbox.
+    logging.disable(logging.WARNING)
+    with (
+        tempfile.TemporaryDirectory(prefix="storm-", dir="/var/tmp") as folder,
+        pyobjstore.Store(capacity=options.capacity, spill_dir=folder) as store,
+    ):
+        figures = Storm(store, options.seed, options.stall_limit).run(options.kills)
+    for field, value in figures._asdict().items():
+        print(f"{field.replace('_', ' ')}: {value}")
+    sys.exit("the store leaked" if figures.leaked_bytes else 0)
+
+
+if __name__ == "__main__":
+    main()
