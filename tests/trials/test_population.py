@@ -74,11 +74,11 @@ def test_a_checkpoint_changes_hands_as_the_same_stored_object(run_here):
     def train(config):
         state = trials.last_checkpoint() or {"step": 0, "weights": pyobjstore.put(np.ones(1 << 16))}
         for step in range(state["step"] + 1, 3):
-            metrics = {"height": config["speed"], "token": state["weights"].token}
+            metrics = {"height": config["speed"], "object": repr(state["weights"]).split(":")[0]}
             trials.report(metrics, checkpoint={**state, "step": step})
 
     heir, donor = run_here(train, population([1, 2], interval=1), **MAXIMISE)
-    assert heir.history[0]["token"] != heir.history[1]["token"] == donor.history[0]["token"]
+    assert heir.history[0]["object"] != heir.history[1]["object"] == donor.history[0]["object"]
 
 
 def test_members_that_crash_are_retried_and_the_outcome_is_the_same(run):
