@@ -1,6 +1,10 @@
 """The trial runner beside Ray Tune, whose start-up is not counted. Ours is, and so is each side's put."""
 
+import contextlib
+import os
+import signal
 import tempfile
+import threading
 import time
 
 from benchmarks.measure import GIB, MIB, local_ray, random_array, stopwatch, timed, touch_and_free
@@ -15,15 +19,18 @@ def empty(config, data):
     return {"value": float(data[config["i"]])}
 
 
+def scratch():
+    """On the project's disk, since /tmp is often memory."""
+    return tempfile.TemporaryDirectory(prefix=".bench-", dir=".")
+
+
 def run_trials(trainable, configs, **options):
     from pyobjstore import trials
 
-    # On the project's disk, since /tmp is often memory.
-    with tempfile.TemporaryDirectory(prefix=".bench-", dir=".") as folder:
-        seconds, results = stopwatch(
+    with scratch() as folder:
+        return stopwatch(
             lambda: trials.run(trainable, configs, directory=folder, raise_on_failure=True, **options)
         )
-        return seconds, results
 
 
 def ours_empty(count, reuse):
@@ -37,9 +44,7 @@ def ours_empty(count, reuse):
 
 def tune_empty(count, reuse):
     array = random_array(GIB)
-    with local_ray(), tempfile.TemporaryDirectory(prefix=".bench-", dir=".") as folder:
-        import os
-
+    with local_ray(), scratch() as folder:
         from ray import tune
 
         def fit():
@@ -119,6 +124,40 @@ def test_checkpoint(bench):
     bench.row(
         "A report with a 256 MiB checkpoint", ours["report"], [ours["put"].named("a put")], target=1 / 1.5
     )
+
+
+def busy(config):
+    from pyobjstore import trials
+
+    state = random_array(256 * MIB)
+    while True:
+        trials.report({"loss": 1}, checkpoint=state if config["saves"] else None)
+
+
+def ours_stop(number):
+    """From the signal until run() raises, with one trial saving checkpoints and one reporting flat out."""
+    from pyobjstore import trials
+
+    def send():
+        sent.append(time.perf_counter())
+        os.kill(os.getpid(), number)
+
+    sent = []
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    with scratch() as folder:
+        threading.Timer(2, send).start()
+        with contextlib.suppress(KeyboardInterrupt, SystemExit):
+            trials.run(busy, [{"saves": True}, {"saves": False}], directory=folder, total={"cpu": 2})
+        seconds = time.perf_counter() - sent[0]
+        assert trials.load(folder).counts == {"interrupted": 2}
+    return seconds
+
+
+def test_stop(bench):
+    slowest = max(
+        bench.run("pyobjstore", ours_stop, number).value for number in (signal.SIGINT, signal.SIGTERM)
+    )
+    bench.row("Stopping a busy run by Ctrl-C or SIGTERM", Result("pyobjstore", slowest), limit=2)
 
 
 def ours_per_trial(count):

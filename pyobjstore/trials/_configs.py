@@ -75,7 +75,7 @@ class _Pickler(pickle.Pickler):
         if serialized.nbytes < _LARGE_BYTES and not serialized.refs:
             return "inline", serialized.tobytes()
         self.refs.append(self._store(serialized))
-        self.has_large_values = True
+        self.has_large_values |= serialized.nbytes >= _LARGE_BYTES
         return "value", len(self.refs) - 1
 
 

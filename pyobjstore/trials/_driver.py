@@ -34,6 +34,7 @@ _SIGNAL_LAG_SECONDS = 0.1
 @dataclass(frozen=True)
 class Rules:
     recipe: Ref[Any]
+    param_refs: dict[str, Ref[Any]]
     max_failures: int
     time_limit: float | None
 
@@ -83,6 +84,7 @@ class Driver:
             timeout = _DISK_POLL_SECONDS if crowded or self._keeper.settling else _TICK_SECONDS
             for live, message in self._crew.events(timeout):
                 self._handle(live, message)
+        self._crew.dismiss_idle()
         if self._search_error:
             raise self._search_error
 
@@ -161,6 +163,7 @@ class Driver:
         self._records.flush()
         start = Start(
             recipe=self._rules.recipe,
+            param_refs=self._rules.param_refs,
             number=trial.number,
             attempt=trial.attempts,
             config=source.packed.data,

@@ -15,6 +15,7 @@ from pyobjstore.trials._layout import PARTIAL
 
 _RETRY_SECONDS = 0.5
 _CHUNK_BYTES = 16 << 20
+_FLUSH_BYTES = 64 << 20
 
 
 def open_to_write(path: str, flags: int) -> int:
@@ -60,6 +61,7 @@ class _ChunkedStream(io.RawIOBase):
     def __init__(self, descriptor: int, check: Callable[[], None]) -> None:
         self._descriptor = descriptor
         self._check = check
+        self._unflushed = 0
 
     def writable(self) -> bool:
         return True
@@ -69,7 +71,12 @@ class _ChunkedStream(io.RawIOBase):
             written = 0
             while written < len(octets):
                 self._check()
-                written += os.write(self._descriptor, octets[written : written + _CHUNK_BYTES])
+                count = os.write(self._descriptor, octets[written : written + _CHUNK_BYTES])
+                written += count
+                self._unflushed += count
+                if self._unflushed >= _FLUSH_BYTES:  # one long flush at the end would outlast a signal
+                    os.fdatasync(self._descriptor)
+                    self._unflushed = 0
             return written
 
 

@@ -26,6 +26,8 @@ REPORTS_CSV = "reports.csv"
 OUTPUT = "output.log"
 ERRORS = "errors.log"
 
+TRIAL_FILES = (CONFIG, REPORTS, REPORTS_CSV, OUTPUT, ERRORS)
+
 PARTIAL = ".partial"  # the suffix of a file that is still being written
 
 _CHECKPOINT = re.compile(r"checkpoint-(\d+)-step-(\d+)\.pos")

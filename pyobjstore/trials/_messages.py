@@ -22,6 +22,7 @@ class Ready(NamedTuple):
 
 class Start(NamedTuple):
     recipe: Ref[Any]  # a Recipe
+    param_refs: dict[str, Ref[Any]]  # outside the recipe, which would copy those of other stores
     number: int
     attempt: int
     config: bytes  # see _configs.py

@@ -34,9 +34,6 @@ class _Stream(io.RawIOBase):
     def write(self, data: Any) -> int:
         return self._write(self._descriptor, bytes(data))
 
-    def close(self) -> None:
-        """A trial that closes sys.stdout must not silence the next one."""
-
 
 class Capture:
     """Points descriptors 1 and 2 at the trial's log, so native code and child processes are included.
@@ -54,15 +51,11 @@ class Capture:
         self._spooling = False
         self._lock = threading.RLock()
         # The same two objects for every trial, since logging handlers keep them.
-        self._streams = [
-            io.TextIOWrapper(
-                io.BufferedWriter(_Stream(descriptor, self._write)),
-                encoding="utf-8",
-                errors="backslashreplace",
-                line_buffering=True,
-            )
-            for descriptor in (1, 2)
-        ]
+        self._streams = [self._open_stream(1), self._open_stream(2)]
+
+    def _open_stream(self, descriptor: int) -> io.TextIOWrapper:
+        buffer = io.BufferedWriter(_Stream(descriptor, self._write))
+        return io.TextIOWrapper(buffer, encoding="utf-8", errors="backslashreplace", line_buffering=True)
 
     @contextlib.contextmanager
     def to(self, path: str | None) -> Iterator[None]:
@@ -71,9 +64,13 @@ class Capture:
         try:
             yield
         finally:
-            for stream in (*self._streams, sys.__stdout__, sys.__stderr__):
+            for stream in (sys.stdout, sys.stderr, *self._streams, sys.__stdout__, sys.__stderr__):
                 with contextlib.suppress(AttributeError, OSError, ValueError):
                     stream.flush()  # type: ignore[union-attr]
+            # A trial that closes or wraps a stream must not silence the next one.
+            for index, stream in enumerate((sys.stdout, sys.stderr)):
+                if stream is not self._streams[index] or stream.closed:
+                    self._streams[index] = self._open_stream(index + 1)
             _flush_c_streams(None)
             os.dup2(self._originals[0], 1)
             os.dup2(self._originals[1], 2)

@@ -7,6 +7,7 @@ import math
 import os
 import queue
 import sys
+import threading
 import time
 from collections import Counter, deque
 from collections.abc import Iterable
@@ -93,6 +94,8 @@ def _choose_display() -> _Lines:
     shell = getattr(sys.modules.get("IPython"), "get_ipython", lambda: None)()
     if hasattr(shell, "kernel"):
         return _Notebook()
+    if threading.current_thread() is not threading.main_thread():  # two live tables would garble each other
+        return _Lines()
     with contextlib.suppress(AttributeError, ValueError):
         if sys.stderr.isatty() and os.environ.get("TERM") not in ("dumb", "unknown"):
             return _Terminal()

@@ -103,6 +103,7 @@ class Records:
         """Read what an earlier run left, and clear away what it left half written."""
         self.trials = read_trials(self.directory)
         drop_unfinished_line(f"{self.directory}/{_layout.EVENTS}")
+        self._set_aside_unrecorded()
         folders = [self.directory, f"{self.directory}/{_layout.OBJECTS}"]
         for trial in self.trials:
             if trial.status not in FINISHED:
@@ -113,6 +114,14 @@ class Records:
             for name in os.listdir(folder):
                 if re.search(rf"\.\d+{re.escape(_layout.PARTIAL)}$", name):
                     os.unlink(f"{folder}/{name}")
+
+    def _set_aside_unrecorded(self) -> None:
+        """A mirror or a power cut can leave a trial's files without its events. They are no new trial's."""
+        parent = f"{self.directory}/{_layout.TRIALS}"
+        recorded = {os.path.basename(trial.folder) for trial in self.trials}
+        for name in os.listdir(parent) if os.path.isdir(parent) else ():
+            if name.isdecimal() and name not in recorded:
+                os.rename(f"{parent}/{name}", f"{parent}/{name}-unrecorded-{os.urandom(3).hex()}")
 
     def save_objects(self, packed: PackedConfig) -> None:
         """Write the files that a config's record will name. This can take long, and may be interrupted."""

@@ -118,7 +118,8 @@ def run(
         workers = parts.enter_context(contextlib.ExitStack())
         workers.push(lambda kind, *_: placer.close(hurry=kind is not None))
         with signals.interruptible():
-            shared = pyobjstore.share(bundle, trainable, **params)
+            param_refs = {key: value for key, value in params.items() if isinstance(value, pyobjstore.Ref)}
+            shared = pyobjstore.share(bundle, trainable, **{**params, **dict.fromkeys(param_refs)})
             interval = population.interval if population else 0
             recipe = pyobjstore.put(Recipe(shared, metric, bounds, search.judges, checkpoint_every, interval))
         records = parts.enter_context(contextlib.closing(Records(folder, display.warn, changed)))
@@ -137,7 +138,9 @@ def run(
         )
         generations = Generations(population, goal, keeper) if population and goal else None
         crew = Crew(placer, max_concurrent, reuse)
-        driver = Driver(Rules(recipe, max_failures, time_limit), search, generations, crew, keeper, signals)
+        driver = Driver(
+            Rules(recipe, param_refs, max_failures, time_limit), search, generations, crew, keeper, signals
+        )
 
         # These run last to first, whatever ends the run.
         parts.push(lambda kind, *_: display.close(results, complete=kind is None))

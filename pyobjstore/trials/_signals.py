@@ -9,6 +9,8 @@ import time
 from collections.abc import Iterator
 from typing import Any, NoReturn
 
+_STUCK_SECONDS = 3.0
+
 
 class Interrupted(BaseException):
     """Leaves whatever the driver was waiting for."""
@@ -37,7 +39,8 @@ class Signals:
     def _handle(self, number: int, _: object) -> None:
         if self.received is None:
             self.received, self._received_at = number, time.monotonic()
-        if self._interruptible:
+        # A repeated signal is the way out of a driver that is stuck elsewhere, on a dead mount say.
+        if self._interruptible or time.monotonic() > self._received_at + _STUCK_SECONDS:
             self._interruptible = False
             raise Interrupted
 

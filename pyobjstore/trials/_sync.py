@@ -19,6 +19,7 @@ from pyobjstore.trials._errors import ExperimentExistsError
 from pyobjstore.trials._files import whole_file
 
 _CHUNK_BYTES = 8 << 20
+_TOP_LEVEL = (_layout.MANIFEST, _layout.EVENTS, _layout.RESULTS_CSV)
 _LAST_TRIES = 3
 _STALL_SECONDS = 60.0
 
@@ -31,13 +32,9 @@ class Mirror:
     """Copies the folders in which something changed. No failure of it reaches the run."""
 
     def __init__(self, target: Any, directory: str, period: float, warn: Callable[[str], None]) -> None:
-        import pyarrow.fs
-
-        self._fs, self._root = _resolve(target, directory)
-        # An object store shows a file only when it is complete, and moves one by copying it.
-        base = self._fs.base_fs if isinstance(self._fs, pyarrow.fs.SubTreeFileSystem) else self._fs
-        self._uploads_are_atomic = base.type_name in ("s3", "gcs")
-        self._not_found = pyarrow.fs.FileType.NotFound
+        self._target = target
+        self._fs: Any = None
+        self._root = ""
         self._directory = directory
         self._period = period
         self._warn = warn
@@ -46,12 +43,24 @@ class Mirror:
         self._active: Callable[[], list[str]] = list
         self._copied: dict[str, dict[str, tuple[int, int]]] = {}  # by folder and name: size and time
         self._id = ""
-        self._is_ours = False
+        self._claimed = False
+        self._resumed: set[str] = set()
         self._finishing = threading.Event()
         self._cancelled = False
         self._complete = False
         self._progress_at = 0.0
         self._thread = threading.Thread(target=self._work, name="trial-sync", daemon=True)
+        with contextlib.suppress(OSError):  # out of reach for now
+            self._connect()
+
+    def _connect(self) -> None:
+        if self._fs is None:
+            self._fs, self._root = _resolve(self._target, self._directory)
+
+    @property
+    def _uploads_are_atomic(self) -> bool:
+        """An object store shows a file only when it is complete, and moves one by copying it."""
+        return self._fs.type_name in ("s3", "gcs")
 
     def changed(self, path: str) -> None:
         with self._lock:
@@ -60,7 +69,8 @@ class Mirror:
     def start(self, experiment_id: str, folders: list[str], active: Callable[[], list[str]]) -> None:
         """`active` names the folders that workers write to by themselves."""
         self._id, self._active = experiment_id, active
-        self._dirty.update([f"{self._directory}/{_layout.OBJECTS}", *folders])
+        self._resumed = {f"{self._directory}/{_layout.OBJECTS}", *folders}
+        self._dirty.update(self._resumed)
         self._thread.start()
 
     def finish(self, deadline: Callable[[], float | None]) -> None:
@@ -80,6 +90,7 @@ class Mirror:
         import pyarrow.fs
 
         try:
+            self._connect()
             if self._remote_id() is None:
                 return
             found = self._fs.get_file_info(pyarrow.fs.FileSelector(self._root, recursive=True))
@@ -127,18 +138,44 @@ class Mirror:
         return True
 
     def _claim(self) -> None:
-        if not self._is_ours:
-            if self._remote_id() not in (None, self._id):
-                raise ExperimentExistsError("it holds another experiment, which is never overwritten")
+        """Checked at every pass, since the place may have been emptied or taken meanwhile."""
+        self._connect()
+        found = self._remote_id()
+        if found not in (None, self._id) or (found is None and not self._claimed and self._has_files()):
+            raise ExperimentExistsError(
+                "it holds the files of another experiment, which are never overwritten"
+            )
+        if not self._claimed and self._is_ahead():
+            raise ExperimentExistsError(
+                "it has progress that this folder lacks. To continue from there, resume in a new directory"
+            )
+        self._claimed = True
+        if found is None:
+            with self._lock:
+                self._dirty.update(self._copied)
+            self._copied.clear()
             self._make_folder(self._directory)
-            self._copy_file(self._directory, _layout.MANIFEST)
-            self._is_ours = True
+        self._copy_file(self._directory, _layout.MANIFEST)
+
+    def _has_files(self) -> bool:
+        return any(map(self._exists, _TOP_LEVEL))
+
+    def _is_ahead(self) -> bool:
+        """Whether the experiment has meanwhile been resumed from the mirror somewhere else."""
+        if not self._exists(_layout.EVENTS):
+            return False
+        path = f"{self._directory}/{_layout.EVENTS}"
+        with self._fs.open_input_stream(self._remote(path)) as stream, open(path, "rb") as ours:
+            theirs: bytes = stream.read().rpartition(b"\n")[0]
+            return ours.read(len(theirs)) != theirs
+
+    def _exists(self, name: str) -> bool:
+        return bool(self._fs.get_file_info(self._remote(f"{self._directory}/{name}")).is_file)
 
     def _remote_id(self) -> str | None:
-        path = self._remote(f"{self._directory}/{_layout.MANIFEST}")
-        if self._fs.get_file_info(path).type == self._not_found:
+        if not self._exists(_layout.MANIFEST):
             return None
-        with self._fs.open_input_stream(path) as stream:
+        with self._fs.open_input_stream(self._remote(f"{self._directory}/{_layout.MANIFEST}")) as stream:
             return str(json.loads(stream.read()).get("id"))
 
     def _copy_changes(self, folders: set[str]) -> None:
@@ -163,11 +200,15 @@ class Mirror:
             return
         if folder not in self._copied:
             self._make_folder(folder)
-            # After a resume. Saved objects never change, so one of the right size is there already.
+            # Saved objects never change, so after a resume one of the right size is there already.
             present = self._fs.get_file_info(
                 pyarrow.fs.FileSelector(self._remote(folder), allow_not_found=True)
             )
-            self._copied[folder] = {info.base_name: (info.size, 0) for info in present if info.is_file}
+            self._copied[folder] = {
+                info.base_name: (info.size, 0 if folder in self._resumed else -1)
+                for info in present
+                if info.is_file
+            }
         vanished = False
         with os.scandir(folder) as scan:
             entries = list(scan)
@@ -184,9 +225,7 @@ class Mirror:
                     vanished = True
         copied = self._copied[folder]
         # An old checkpoint goes only when its successor is there.
-        for name in (
-            [] if vanished else set(filter(_layout.is_checkpoint, copied)) - {e.name for e in entries}
-        ):
+        for name in [] if vanished else set(filter(_is_trial_file, copied)) - {e.name for e in entries}:
             with contextlib.suppress(FileNotFoundError):
                 self._fs.delete_file(self._remote(f"{folder}/{name}"))
             del copied[name]
@@ -226,11 +265,14 @@ class Mirror:
         return posixpath.join(self._root, inner) if inner else self._root
 
 
+def _is_trial_file(name: str) -> bool:
+    return name in _layout.TRIAL_FILES or _layout.is_checkpoint(name)
+
+
 def _is_own(name: str) -> bool:
     """Whether a file of the mirror belongs to the experiment. Its name cannot then lead out of the folder."""
-    top_level = (_layout.MANIFEST, _layout.EVENTS, _layout.RESULTS_CSV)
     inside = name.startswith((f"{_layout.TRIALS}/", f"{_layout.OBJECTS}/"))
-    return (name in top_level or inside) and not name.endswith(_layout.PARTIAL)
+    return (name in _TOP_LEVEL or inside) and not name.endswith(_layout.PARTIAL)
 
 
 def _resolve(target: Any, directory: str) -> tuple[Any, str]:
@@ -241,7 +283,7 @@ def _resolve(target: Any, directory: str) -> tuple[Any, str]:
     elif isinstance(target, str) and "://" in target:
         try:
             target = pyarrow.fs.FileSystem.from_uri(target)
-        except (OSError, ValueError, NotImplementedError) as error:
+        except (ValueError, NotImplementedError) as error:
             scheme = target.partition("://")[0]  # the rest may hold a password
             reason = str(error).replace(target, f"{scheme}://...")
             raise InvalidArgumentError(f"pyarrow.fs cannot open sync_to: {reason}") from None

@@ -6,6 +6,7 @@ import contextlib
 import faulthandler
 import gc
 import inspect
+import os
 import threading
 import time
 import traceback
@@ -43,6 +44,7 @@ def serve(channel: Channel) -> None:
 
     capture = Capture(lambda data: send(Output(data)))
     faulthandler.enable(2)  # a crash in native code leaves its Python stack in the trial's log
+    home = os.getcwd()
     collection_seconds = 0.001
     with contextlib.suppress(EOFError):
         send(Ready())
@@ -53,6 +55,8 @@ def serve(channel: Channel) -> None:
             with capture.to(start.directory and f"{start.directory}/{OUTPUT}"):
                 ended = _attempt(start, send, channel)
             del start
+            with contextlib.suppress(OSError):
+                os.chdir(home)
             send(ended)
             # Cycles can keep a trial's private copy of the data alive. This takes at most 5% of the time.
             if (now := time.monotonic()) - began > 20 * collection_seconds:
@@ -66,6 +70,7 @@ def _attempt(start: Start, send: Any, channel: Channel) -> Ended:
         recipe: Recipe = start.recipe.get()
         trainable, params = recipe.bundle.load()()
         trainable = unshared(trainable)
+        params.update({key: ref.get() for key, ref in start.param_refs.items()})
         config = unpack(start.config, start.config_refs)
         config.update({key: value.get() for key, value in config.items() if isinstance(value, Ref)})
         if start.seconds_left is not None:

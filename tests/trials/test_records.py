@@ -1,5 +1,6 @@
 import csv
 import decimal
+import io
 import json
 import math
 import os
@@ -89,6 +90,21 @@ def test_each_trials_output_goes_to_its_own_file(run, capfd):
     logs = [(trial.directory / "output.log").read_text(encoding="utf-8") for trial in results]
     assert logs == [f"python {i}\ndescriptor\nchild\nh\xe9llo\nnative\n" for i in range(3)]
     assert "descriptor" not in "".join(capfd.readouterr())
+
+
+def test_a_trial_that_closes_stdout_or_moves_away_does_not_affect_the_next(run):
+    def train(config):
+        trials.report({"cwd": os.getcwd()})
+        print("mine", config["i"])
+        os.chdir("/")
+        if config["i"]:
+            sys.stdout = io.TextIOWrapper(sys.stdout.buffer)
+        else:
+            sys.stdout.close()
+
+    results = run(train, numbered(3), max_concurrent=1)
+    assert [(t.directory / "output.log").read_text() for t in results] == [f"mine {i}\n" for i in range(3)]
+    assert len(set(column(results, "cwd"))) == 1
 
 
 def test_without_a_directory_a_new_one_is_made_and_shown(run_here, tmp_path, monkeypatch, capsys):

@@ -74,6 +74,24 @@ def test_a_large_value_in_many_configs_is_stored_and_saved_once(run, directory):
     assert np.array_equal(trials.load(directory)[5].config["nested"]["data"], big)
 
 
+def test_a_ref_from_another_store_is_not_copied(run_here, store):
+    before = pyobjstore.stats().used_bytes
+    params = {"data": store.put(np.ones(1 << 21))}
+    (trial,) = run_here(
+        lambda _, data: {"sum": data.sum(), "used": pyobjstore.stats().used_bytes}, [{}], params=params
+    )
+    assert trial.metrics["sum"] == 1 << 21 and trial.metrics["used"] - before < 1 << 22
+
+
+def test_trials_write_to_a_shared_array_in_params_or_their_config(run_here):
+    def train(config, first):
+        first.array[config["i"]] = config["second"].array[config["i"]] = config["i"] + 1
+
+    first, second = pyobjstore.SharedArray(3, "int64"), pyobjstore.SharedArray(3, "int64")
+    run_here(train, [{"i": i, "second": second} for i in range(3)], params={"first": first})
+    assert first.array.tolist() == second.array.tolist() == [1, 2, 3]
+
+
 def test_a_config_is_captured_as_it_was_when_it_was_yielded(run):
     def configs():
         config = {"data": np.empty(1 << 16), "options": {}}

@@ -103,6 +103,33 @@ def test_resume_on_a_new_machine_starts_from_the_mirror(run_here, tmp_path):
     assert results[0].checkpoint == {"step": 2}
     assert contents(tmp_path / "copy") == contents(tmp_path / "new")
 
+    stale = run_here(echo, numbered(2), sync_to=tmp_path / "copy", resume=True)
+    assert "progress that this folder lacks" in stale.warnings[0]
+    assert contents(tmp_path / "copy") == contents(tmp_path / "new")
+
+
+def test_files_that_the_mirror_has_ahead_of_its_events_are_not_taken_for_a_new_trials(run_here, tmp_path):
+    copy = tmp_path / "copy"
+    run_here(lambda config: trials.report({}, checkpoint="old"), [{}], sync_to=copy)
+    (copy / "events.jsonl").write_text("")
+    options = {"sync_to": copy, "directory": tmp_path / "new", "resume": True}
+    run_here(lambda config: trials.report(config, checkpoint="new"), [{"new": 1}], **options)
+    for folder in (tmp_path / "new", copy):
+        assert [(trial.history, trial.checkpoint) for trial in trials.load(folder)] == [([{"new": 1}], "new")]
+
+
+def test_a_mirror_that_is_emptied_during_the_run_is_filled_again(run_here, directory, tmp_path):
+    copy = tmp_path / "copy"
+
+    def configs():
+        yield {}
+        wait_for((copy / "trials" / "000000" / "config.json").exists)
+        copy.rename(tmp_path / "lost")
+        yield {}
+
+    run_here(train, configs(), sync_to=copy, sync_every=0.05, max_concurrent=1)
+    assert contents(copy) == contents(directory)
+
 
 def test_a_mirror_inside_the_folder_is_refused(run_here, directory):
     with pytest.raises(pyobjstore.InvalidArgumentError, match="inside the experiment"):
