@@ -16,6 +16,11 @@ static int64_t released(scene *at, pos_id id) {
     return id;
 }
 
+static pos_id ask_ticket(scene *at) {
+    at->tickets_asked++;
+    return pos_ticket(at->store, at->id);
+}
+
 /* ---- Preparations ---- */
 
 static void hold_one(scene *at) { at->id = MUST(payload_put(at->store, at->size, OLD, NULL)); }
@@ -24,7 +29,7 @@ static void name_one(scene *at) { at->id = released(at, MUST(payload_put(at->sto
 
 static void ticket_one(scene *at) {
     hold_one(at);
-    at->ticket = MUST(pos_ticket(at->store, at->id));
+    at->ticket = MUST(ask_ticket(at));
     released(at, at->id);
 }
 
@@ -74,7 +79,7 @@ static void name_chain_with_tickets(scene *at) {
     MUST(pos_create(at->store, SMALL, 0, &at->id, 1, &draft));
     released(at, at->id);
     at->id = MUST(fill_and_seal(draft, OLD, &(pos_naming){TARGET, false, OLD}));
-    for (int i = 0; i < 2; i++) MUST(pos_ticket(at->store, at->id));
+    for (int i = 0; i < 2; i++) MUST(ask_ticket(at));
 }
 
 static void open_draft(scene *at) {
@@ -183,7 +188,7 @@ static int64_t wait_in_vain(scene *at) {
 static int64_t release(scene *at) { return released(at, at->id); }
 
 static int64_t ticket(scene *at) {
-    TRY(pos_ticket(at->store, at->id));
+    TRY(ask_ticket(at));
     at->must_survive = at->id;
     return release(at);
 }

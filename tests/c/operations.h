@@ -19,6 +19,7 @@ typedef struct {
     uint64_t size;
     pos_id id, ticket;
     pos_view *view;
+    uint64_t tickets_asked;
     pos_id must_survive; /* an object with the seed OLD that only a ticket keeps */
 } scene;
 

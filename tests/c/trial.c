@@ -143,6 +143,7 @@ static uint64_t inspect(const operation *operation, const bystanders *kept) {
     MUST(pos_check(store));
     int64_t seed = seed_named(store, TARGET);
     REQUIRE(seed == operation->after || (seed == operation->before && !state->finished));
+    REQUIRE(stats.tickets <= 1 + state->scene.tickets_asked); /* one is a bystander's */
     REQUIRE(!state->scene.must_survive || payload_get(store, state->scene.must_survive) == OLD);
     REQUIRE(operation->kind != SPILLS || !state->finished || stats.spilled_objects);
     require_usable(store);
