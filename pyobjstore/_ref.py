@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import contextlib
+import importlib
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, ClassVar, Generic, TypeVar
 
 import numpy as np
 
-from pyobjstore import _connection, _frames, _token
-from pyobjstore._binding import call, ffi, lib, retry
+from pyobjstore import _connection, _frames, _token, origins
+from pyobjstore._binding import call, ffi, lib, retry, text
 from pyobjstore._connection import Connection
 from pyobjstore.errors import Error, InvalidArgumentError, ObjectNotFoundError
 from pyobjstore.limits import format_size
@@ -31,7 +33,8 @@ _ndarray = np.ndarray
 class Ref(_frames.Handle, Generic[T_co]):
     """A handle to a stored object. The object lives while a Ref to it exists anywhere."""
 
-    __slots__ = ("__weakref__", "_connection", "_id", "_layout", "_unresolved", "nbytes")
+    # Only a Ref to a copy from another machine has `_original`, and only one that fetched it has `_note`.
+    __slots__ = ("__weakref__", "_connection", "_id", "_layout", "_note", "_original", "_unresolved", "nbytes")
 
     # Set by the Store module, which lies above this one.
     _wrap_connection: ClassVar[Callable[[Connection], Store]]
@@ -105,11 +108,19 @@ class Ref(_frames.Handle, Generic[T_co]):
         return [_hold_child(connection, child) for child in ids]
 
     def exists(self) -> bool:
+        """Whether `get` would find the object. Of another machine's it asks the origin, and fetches nothing."""
         try:
+            if self.is_remote:
+                return bool(_remote().exists(self._unresolved))
             self._describe()
         except Error:
             return False
         return True
+
+    @property
+    def is_remote(self) -> bool:
+        """Whether the object has yet to be fetched from another machine. Its first use does that."""
+        return self._connection is None and self._unresolved.served is not None
 
     @property
     def mutable(self) -> bool:
@@ -123,7 +134,7 @@ class Ref(_frames.Handle, Generic[T_co]):
     @property
     def token(self) -> str:
         """The handle as text. Unlike a pickle it keeps nothing alive."""
-        return _token.encode(self._as_token())
+        return _token.encode(self._as_token(0))
 
     @staticmethod
     def from_token(token: str) -> Ref[Any]:
@@ -135,34 +146,70 @@ class Ref(_frames.Handle, Generic[T_co]):
         call(lib.pos_describe, self._resolve().handle, self._id, info)
         return info
 
-    def _as_token(self, ticket: int = 0) -> _token.Token:
+    def _as_token(self, ticket: int) -> _token.Token:
         if self._connection is None:
-            return self._unresolved
-        return _token.Token(self._connection.address, self._id, self.nbytes, ticket)
+            return self._unresolved._replace(ticket=ticket)
+        original = getattr(self, "_original", None)
+        return origins.signed(
+            _token.Token(self._connection.address, self._id, self.nbytes, ticket, b"", None, original)
+        )
 
     def _resolve(self) -> Connection:
         """Takes the hold that this Ref lacks, or says why it cannot."""
-        if self._connection is None:
-            token = self._unresolved
-            connection = _connection.to_address(token.address)
-            if connection is None:
-                raise ObjectNotFoundError(_explain_missing_store(token.address))
-            call(lib.pos_redeem, connection.handle, self._id, token.ticket)
-            self._connection = connection
+        if self._connection is None and not self._hold_here():
+            if not self.is_remote:
+                raise ObjectNotFoundError(_explain_missing_store(self._unresolved))
+            copy, self._note = _remote().fetch(self._unresolved)
+            self._take_hold(copy, origins.original_of(self._unresolved))
+        assert self._connection is not None
         return self._connection
 
+    def _hold_here(self) -> bool:
+        """Looks on this machine, for the object and then for its original. Never uses the network."""
+        token = self._unresolved
+        try:
+            held = _hold(token)
+        except ObjectNotFoundError:
+            # No server can have what its own store has lost.
+            self._unresolved = token = token._replace(source=None)
+            if token.original is None:
+                raise
+            held = None
+        if held is None and token.original and not token.source:
+            held = _hold(token.original)
+        if held is not None:
+            self._take_hold(held, token.original)
+        return held is not None
+
+    def _take_hold(self, held: Ref[Any], original: _token.Token | None) -> None:
+        if original and (original.address.store_id, original.object_id) != held._key():
+            self._original = original
+        # No call between the test and the assignments, so of two racing threads only one gives its hold.
+        if self._connection is None:
+            self._id = held._id
+            self._connection, held._connection = held._connection, None
+
     def _key(self) -> tuple[str, int]:
+        """Where the object is now."""
         return (self._connection or self._unresolved.address).store_id, self._id
 
+    def _identity(self) -> tuple[str, int]:
+        """The same before and after a fetch, and on every machine."""
+        if self._connection is None:
+            return self._unresolved.identity
+        original: _token.Token | None = getattr(self, "_original", None)
+        return original.identity if original else (self._connection.store_id, self._id)
+
     def __eq__(self, other: object) -> bool:
-        return self._key() == other._key() if isinstance(other, Ref) else NotImplemented
+        return self._identity() == other._identity() if isinstance(other, Ref) else NotImplemented
 
     def __hash__(self) -> int:
-        return hash(self._key())
+        return hash(self._identity())
 
     def __reduce__(self) -> tuple[Callable[[str], Ref[Any]], tuple[str]]:
-        ticket = 0
-        if self._connection is not None:
+        if self._connection is None:
+            ticket = self._unresolved.ticket  # it is still the pickle that it came as
+        else:
             try:
                 ticket = call(lib.pos_ticket, self._connection.handle, self._id)
             except ObjectNotFoundError:
@@ -177,24 +224,27 @@ class Ref(_frames.Handle, Generic[T_co]):
 
     def __dask_tokenize__(self) -> tuple[str, str, int]:
         # Dask would otherwise pickle the Ref to name it, and never load that pickle.
-        return "pyobjstore.Ref", *self._key()
+        return "pyobjstore.Ref", *self._identity()
 
     def __repr__(self) -> str:
-        store_id, object_id = self._key()
+        store_id, object_id = self._identity()
         kind = f"{self._layout.dtype}{list(self._layout.shape)}, " if self._layout else ""
         return f"<Ref {store_id[:6]}/{object_id:x}: {kind}{format_size(self.nbytes)}>"
 
     if TYPE_CHECKING:
         _unresolved: _token.Token
+        _original: _token.Token
+        _note: object
 
 
-def load(text: str) -> Ref[Any]:
+origins.Stores.wrap = lambda connection: Ref._wrap_connection(connection)
+
+
+def load(token: str) -> Ref[Any]:
     """Unpickles a Ref. An error here would break a whole pool or queue, so errors wait for `get`."""
-    ref = _unheld(_token.decode(text))
-    try:
-        ref._resolve()
-    except (Error, OSError):
-        return ref
+    ref = _unheld(_token.decode(token))
+    with contextlib.suppress(Error, OSError):
+        ref._hold_here()
     return ref
 
 
@@ -213,22 +263,42 @@ def _unheld(token: _token.Token) -> Ref[Any]:
     return ref
 
 
+def _hold(token: _token.Token) -> Ref[Any] | None:
+    """None if the object's store is not here."""
+    is_worth_a_search = token.is_from_here or (token.address.name and not token.source)
+    connection = _connection.to_address(token.address) if is_worth_a_search else None
+    if connection is None:
+        return None
+    call(lib.pos_redeem, connection.handle, token.object_id, token.ticket)
+    return Ref(connection, token.object_id, token.nbytes)
+
+
 def _hold_child(connection: Connection, object_id: int) -> Ref[Any]:
     try:
         call(lib.pos_hold, connection.handle, object_id)
         ref: Ref[Any] = Ref(connection, object_id, 0)
-        ref.nbytes = ref._describe().size
+        info = ref._describe()
     except ObjectNotFoundError:
         return _unheld(_token.Token(connection.address, object_id, 0))
+    ref.nbytes = info.size
+    if original := origins.original_named(text(info.name)):
+        ref._original = original
     return ref
 
 
-def _explain_missing_store(address: _connection.Address) -> str:
-    if address.name:
+def _remote() -> Any:
+    """The one way up from the store to the network code, which is loaded only when it is needed."""
+    return importlib.import_module("pyobjstore.remote")
+
+
+def _explain_missing_store(token: _token.Token) -> str:
+    if not token.is_from_here:
         return (
-            f"this Ref's store {address.name!r} was destroyed, or is on another machine or in another "
-            "PYOBJSTORE_DIR"
+            "this Ref is from another machine or container (or from before a reboot), and its job does not "
+            "serve. Call pyobjstore.serve(host) in that job before the Ref is pickled, and keep the job running"
         )
+    if token.address.name:
+        return f"this Ref's store {token.address.name!r} was destroyed, or is in another PYOBJSTORE_DIR"
     return (
         "this Ref's store is gone: every process of the job that made it has ended. "
         "To keep objects between runs, use a named Store or pyobjstore.save()"

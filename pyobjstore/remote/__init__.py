@@ -1,0 +1,14 @@
+"""Refs that resolve on other machines, over Arrow Flight.
+
+    origin                                       another machine
+    serve(): _server.py   <-- describe, read --  _client.py  <--  _copies.py  <--  Ref.get()
+                          <-- redeem ----------
+
+`fetch` and `exists` are what a Ref calls when its object is not on this machine.
+"""
+
+from pyobjstore.remote._copies import exists, fetch
+from pyobjstore.remote._server import Server, serve
+from pyobjstore.remote._wire import TransferError
+
+__all__ = ["Server", "TransferError", "exists", "fetch", "serve"]

@@ -1,0 +1,172 @@
+"""The calls to an origin. Each ends within PYOBJSTORE_TIMEOUT seconds of the last sign of life."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import os
+import threading
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+from pyarrow import flight
+
+from pyobjstore import FrameDraft, InvalidArgumentError, StoreError, origins
+from pyobjstore.remote import _wire
+from pyobjstore.remote._wire import Description, TransferError
+
+_DEFAULT_TIMEOUT = 10.0
+_CLIENTS_MAX = 128
+_WATCH_SECONDS = 0.1
+# A proxy from the environment is for the way out of a cluster, and must not see grants.
+_CHANNEL_OPTIONS = [("grpc.enable_http_proxy", 0)]
+
+_clients: dict[tuple[Any, ...], Any] = {}
+_grpc_owner: int | None = None
+
+
+def location(host: str, port: int, tls: bool) -> str:
+    return f"grpc+{'tls' if tls else 'tcp'}://{f'[{host}]' if ':' in host else host}:{port}"
+
+
+def is_usable() -> bool:
+    """False in a fork of a process that had started gRPC, whose threads and poller it cannot share."""
+    return _grpc_owner in (None, os.getpid())
+
+
+def claim_grpc() -> None:
+    global _grpc_owner
+    if not is_usable():
+        raise StoreError(
+            "this process was forked from one that had already served or fetched, and gRPC does not survive "
+            'a fork. Serve in the parent, which covers the whole job, or use the "spawn" start method'
+        )
+    _grpc_owner = os.getpid()
+
+
+def ask(action: str, token: origins.Token) -> Description:
+    request = flight.Action(action, origins.encode(token).encode())
+    options = flight.FlightCallOptions(timeout=_timeout())
+    with _connected(token) as client:
+        return Description.unpack(b"".join(reply.body for reply in client.do_action(request, options)))
+
+
+def read(token: origins.Token, draft: FrameDraft) -> None:
+    """Fills the draft with the object's verified bytes, or raises."""
+    with _connected(token) as client:
+        _Download(client, token, draft).wait()
+
+
+class _Download:
+    """Flight has deadlines only for whole calls. So a thread reads, and the caller watches its progress."""
+
+    def __init__(self, client: Any, token: origins.Token, draft: FrameDraft) -> None:
+        self._reader: Any = None
+        self._received = 0
+        self._cancelled = False
+        self._error: BaseException | None = None
+        self._thread = threading.Thread(
+            target=self._run, args=(client, token, draft), name="pyobjstore-fetch", daemon=True
+        )
+
+    def wait(self) -> None:
+        limit, seen, seen_at = _timeout(), 0, time.monotonic()
+        try:
+            self._thread.start()
+            while self._thread.is_alive():
+                if seen != self._received:
+                    seen, seen_at = self._received, time.monotonic()
+                elif time.monotonic() - seen_at > limit:
+                    raise TransferError(f"it sent nothing for {limit:g} s, after {seen:,} bytes")
+                self._thread.join(_WATCH_SECONDS)
+        except BaseException:
+            self._cancelled = True
+            if self._reader is not None:
+                self._reader.cancel()
+            raise
+        if self._error is not None:
+            raise self._error
+
+    def _run(self, client: Any, token: origins.Token, draft: FrameDraft) -> None:
+        try:
+            self._reader = client.do_get(flight.Ticket(origins.encode(token)))
+            while self._received < draft.nbytes and not self._cancelled:
+                batch, expected = self._reader.read_chunk()
+                data = batch.column(0).buffers()[1].slice(0, batch.num_rows)
+                _wire.verify(data, expected.to_pybytes(), self._received)
+                draft.write(self._received, data)
+                self._received += data.size
+        except StopIteration:
+            self._error = TransferError(f"it ended after {self._received:,} of {draft.nbytes:,} bytes")
+        except (AttributeError, IndexError):
+            self._error = TransferError("a batch was corrupted on the way")
+        except BaseException as error:
+            self._error = error
+        finally:
+            if self._reader is not None:
+                self._reader.cancel()
+
+
+@contextlib.contextmanager
+def _connected(token: origins.Token) -> Iterator[Any]:
+    """A client for the token's server, and an explanation for whatever goes wrong with it."""
+    source = token.source
+    assert source is not None
+    claim_grpc()
+    authority = os.environ.get("PYOBJSTORE_TLS_CA") if source.tls else None
+    key = (source.host, source.port, source.tls, authority)
+    roots = None if key in _clients else _read_authority(authority)
+    try:
+        client = _clients.pop(key, None) or flight.FlightClient(
+            location(*key[:3]), tls_root_certs=roots, generic_options=_CHANNEL_OPTIONS
+        )
+        _clients[key] = client  # last, as the most recently used
+        for oldest in list(_clients)[:-_CLIENTS_MAX]:
+            _clients.pop(oldest, None)
+        yield client
+    except (pa.ArrowException, OSError) as error:
+        _clients.pop(key, None)  # gRPC would back off, and fail even once the server is there again
+        raise TransferError(_explain(error, source)) from None
+
+
+def _explain(error: Exception, source: origins.Source) -> str:
+    start = f"cannot fetch this Ref's object from {source.host}:{source.port}"
+    if isinstance(error, flight.FlightUnauthorizedError):
+        return f"{start}: the server there did not issue it. A Ref is good only while its own server runs"
+    if isinstance(error, flight.FlightTimedOutError):
+        cause = f"no answer within {_timeout():g} s (PYOBJSTORE_TIMEOUT)"
+    else:
+        cause = str(error).partition(". gRPC client debug")[0].partition(". Detail:")[0][:400]
+    trust = ", and that PYOBJSTORE_TLS_CA names the authority that certified that host" if source.tls else ""
+    return (
+        f"{start}: {cause}. No part of it was kept. Check that its job is still running and serving, "
+        f"and that this machine can reach that address{trust}"
+    )
+
+
+def _read_authority(path: str | None) -> bytes | None:
+    try:
+        return Path(path).read_bytes() if path else None
+    except OSError as error:
+        raise InvalidArgumentError(f"cannot read PYOBJSTORE_TLS_CA={path!r}: {error.strerror}") from None
+
+
+def _timeout() -> float:
+    setting = os.environ.get("PYOBJSTORE_TIMEOUT") or _DEFAULT_TIMEOUT
+    with contextlib.suppress(ValueError):
+        if 0 < float(setting) < math.inf:
+            return float(setting)
+    raise InvalidArgumentError(f"PYOBJSTORE_TIMEOUT must be a number of seconds above 0, not {setting!r}")
+
+
+def _forget_clients() -> None:
+    global _clients
+    if _clients:
+        _wire.abandon(_clients)
+    _clients = {}
+
+
+os.register_at_fork(after_in_child=_forget_clients)

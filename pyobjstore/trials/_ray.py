@@ -1,0 +1,248 @@
+"""The engine for a Ray cluster. Ray places seats (_ray_seat.py), and each worker takes the first free one.
+
+A worker is never promised a seat that Ray has yet to place, so a full cluster or a slow autoscaler holds
+nothing up. Seats that no worker wants are given back.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import queue
+import sys
+import time
+from collections import deque
+from collections.abc import Hashable
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import Any
+
+try:
+    import ray
+except ImportError as error:
+    raise ImportError('engine="ray" needs Ray: pip install "pyobjstore[ray]"') from error
+
+from pyobjstore import InvalidArgumentError, ResourceError, serve
+from pyobjstore.remote import TransferError
+from pyobjstore.trials import _ray_cluster, _ray_seat
+from pyobjstore.trials._engine import Engine, EngineSettings, Lost
+from pyobjstore.trials._messages import Begun, refs_in
+from pyobjstore.trials._ray_seat import CutOff, Dismiss, Launch, Leave, Plan, Seated
+from pyobjstore.trials._resources import UNIT, require, thread_count
+
+_OPTIONS = ("address", "advertise", "host", "init", "port", "tls", "wait_for_nodes")
+_SPARE_SECONDS = 0.5  # how long a seat may be unwanted before it is given back
+_FETCHES_AT_ONCE = 8
+
+
+@dataclass(eq=False)
+class _Seat:
+    actor: Any
+    placed: bool = False
+    leaving: bool = False
+    worker: int | None = None
+    commands: int = 0
+
+
+class RayEngine(Engine):
+    def __init__(self, settings: EngineSettings) -> None:
+        options = settings.options
+        if unknown := sorted(set(options).difference(_OPTIONS)):
+            raise InvalidArgumentError(f"engine='ray' has no option {unknown[0]!r}. It has {', '.join(_OPTIONS)}.")
+        request = settings.request or {"cpu": UNIT}
+        declared = {name: amount for name, amount in request.items() if name in settings.total}
+        require(declared, settings.total, "total=")
+        self._warn = settings.warn
+        self._waits_for_nodes = bool(options.get("wait_for_nodes"))
+        self._seats: set[_Seat] = set()
+        self._seat_of: dict[Hashable, _Seat] = {}
+        self._unseated: deque[int] = deque()
+        self._numbers = itertools.count(1)
+        self._inbox: queue.SimpleQueue[tuple[_Seat, Any]] = queue.SimpleQueue()
+        self._needed_all_at = time.monotonic()
+        self._has_begun = False
+        with contextlib.ExitStack() as stack:
+            init = {"address": options.get("address"), **options.get("init", {})}
+            stack.enter_context(_ray_cluster.joined(settings.total, init))
+            self._cluster = stack.enter_context(contextlib.closing(_ray_cluster.Cluster(request, settings.total)))
+            self._check_request("gpu" in request)
+            host = options.get("host") or ray.util.get_node_ip_address()
+            self._server = stack.enter_context(
+                serve(host, options.get("port", 0), advertise=options.get("advertise"), tls=options.get("tls"))
+            )
+            self._fetcher = ThreadPoolExecutor(_FETCHES_AT_ONCE, "trials-ray-fetch")
+            stack.callback(self._fetcher.shutdown, wait=False, cancel_futures=True)
+            self._plan = Plan(thread_count(request), "gpu" in request, options.get("tls"), list(sys.path))
+            self._seat_class = ray.remote(max_concurrency=2, **self._cluster.actor_options())(_ray_seat.Seat)
+            self._parts = stack.pop_all()
+
+    def _check_request(self, uses_gpus: bool) -> None:
+        cluster = self._cluster
+        # A table with nothing in it is no evidence: Ray gives one while nodes come and go.
+        if not cluster.capacity and any(cluster.nodes) and not self._waits_for_nodes:
+            raise ResourceError(
+                f"{cluster.shortage()} Ask for less, or wait for an autoscaler with "
+                "engine_options={'wait_for_nodes': True}."
+            )
+        if not uses_gpus and any(node.get("gpu") for node in cluster.nodes):
+            self._warn(
+                "The cluster has GPUs, but trials ask for none and so see none. "
+                "Pass resources={'gpu': 1}, or a fraction, to use them."
+            )
+
+    def room(self) -> bool:
+        # An autoscaler sees demand only in actors that wait, so these may be as many again as those that fit.
+        wanted = self._cluster.capacity * (2 if self._waits_for_nodes else 1)
+        return len(self._seat_of) + len(self._unseated) < min(max(wanted, 1), self._cluster.limit)
+
+    def launch(self) -> int:
+        self._unseated.append(worker := next(self._numbers))
+        self._seat_workers()
+        return worker
+
+    def send(self, worker: Hashable, message: Any) -> None:
+        if seat := self._seat_of.get(worker):
+            self._tell(seat, message)
+
+    def poll(self, timeout: float) -> list[tuple[Hashable, Any]]:
+        events: list[tuple[Hashable, Any]] = []
+        with contextlib.suppress(queue.Empty):
+            self._take_in(*self._inbox.get(timeout=timeout), events)
+            for _ in range(self._inbox.qsize()):
+                self._take_in(*self._inbox.get_nowait(), events)
+        self._seat_workers()
+        self._give_back_spares()
+        if self._unseated and not self._seat_of and not self._cluster.capacity:
+            self._warn(f"{self._cluster.shortage()} Waiting for one to join.")
+        return events
+
+    def dismiss(self, worker: Hashable, *, kill: bool = False) -> None:
+        if seat := self._seat_of.pop(worker, None):
+            seat.worker = None
+            self._tell(seat, Dismiss(kill))
+        elif worker in self._unseated:
+            self._unseated.remove(worker)
+
+    def close(self, *, hurry: bool = False) -> None:
+        with self._parts:
+            try:
+                self._unseated.clear()
+                for worker in list(self._seat_of):
+                    self.dismiss(worker, kill=True)
+                for seat in list(self._seats):
+                    self._give_back(seat)
+                deadline = time.monotonic() + (0.3 if hurry else _ray_seat.EXIT_SECONDS + 1)
+                while self._seats and (left := deadline - time.monotonic()) > 0:
+                    self.poll(left)
+            finally:
+                for seat in list(self._seats):
+                    self._remove(seat)
+
+    # Seats
+
+    def _seat_workers(self) -> None:
+        if not self._unseated:
+            return
+        free = self._free_seats()
+        for _ in range(len(self._unseated) - len(free)):
+            self._seats.add(seat := _Seat(self._seat_class.remote(self._plan)))
+            self._listen(seat)
+        for seat in free:
+            if seat.placed and self._unseated:
+                seat.worker = worker = self._unseated.popleft()
+                self._seat_of[worker] = seat
+                self._tell(seat, Launch(worker))
+
+    def _free_seats(self) -> list[_Seat]:
+        return [seat for seat in self._seats if seat.worker is None and not seat.leaving]
+
+    def _give_back_spares(self) -> None:
+        if len(self._seats) <= len(self._seat_of) + len(self._unseated):
+            self._needed_all_at = time.monotonic()
+        elif time.monotonic() > self._needed_all_at + _SPARE_SECONDS:
+            for seat in self._free_seats()[len(self._unseated) :]:
+                self._give_back(seat)
+
+    def _give_back(self, seat: _Seat) -> None:
+        if not seat.placed:
+            self._remove(seat)
+        elif not seat.leaving:
+            seat.leaving = True
+            self._tell(seat, Leave())
+
+    def _remove(self, seat: _Seat) -> None:
+        self._seats.discard(seat)
+        self._seat_of.pop(seat.worker, None)
+        ray.kill(seat.actor)
+
+    # Messages
+
+    def _tell(self, seat: _Seat, command: Any) -> None:
+        told = seat.actor.tell.remote(seat.commands, _ray_seat.pack(command, self._server.token))
+        seat.commands += 1
+
+        def report_failure(done: Future[Any]) -> None:  # the seat would wait for this command for ever
+            if error := done.exception():
+                self._inbox.put((seat, error))
+
+        told.future().add_done_callback(report_failure)
+
+    def _listen(self, seat: _Seat) -> None:
+        def deliver(done: Future[bytes]) -> None:
+            self._inbox.put((seat, done.exception() or done.result()))
+
+        seat.actor.listen.remote().future().add_done_callback(deliver)
+
+    def _take_in(self, seat: _Seat, news: Any, events: list[tuple[Hashable, Any]]) -> None:
+        """`news` is an error, a seat's packed events, or its events once their Refs are here."""
+        if seat not in self._seats:
+            return
+        if isinstance(news, BaseException):
+            return self._lose(seat, news, events)
+        if isinstance(news, bytes):
+            news = _ray_seat.unpack(news)
+            if any(ref.is_remote for _, message in news for ref in refs_in(message)):
+                self._fetcher.submit(self._fetch, seat, news)
+                return
+        for worker, message in news:
+            if isinstance(message, Seated):
+                seat.placed = True
+            elif isinstance(message, Leave):
+                return self._remove(seat)
+            elif worker == seat.worker:
+                events.append((worker, self._translate(seat, message)))
+        self._listen(seat)
+
+    def _fetch(self, seat: _Seat, news: list[tuple[int, Any]]) -> None:
+        for index, (worker, message) in enumerate(news):
+            try:
+                _ray_seat.bring_here(refs_in(message))
+            except Exception as error:
+                # What came before still counts. A node that is gone is no fault of the trial's.
+                lost = Lost(f"Its checkpoint did not reach the driver: {error}", isinstance(error, TransferError))
+                news[index:] = [(worker, lost), (worker, Leave())]
+                break
+        self._inbox.put((seat, news))
+
+    def _translate(self, seat: _Seat, message: Any) -> Any:
+        self._has_begun |= isinstance(message, Begun)
+        if isinstance(message, CutOff):
+            if not self._has_begun and isinstance(message.error, TransferError):
+                raise TransferError(
+                    f"A node of the Ray cluster {message.error}. "
+                    "engine_options takes the driver's 'host', 'port' and 'advertise'."
+                )
+            message = Lost(f"Its node could not get the trial's inputs: {message.error}")
+        if isinstance(message, Lost):
+            del self._seat_of[seat.worker]
+            seat.worker = None
+        return message
+
+    def _lose(self, seat: _Seat, error: BaseException, events: list[tuple[Hashable, Any]]) -> None:
+        self._remove(seat)
+        if seat.worker is not None:
+            # A trial runs in a process of its own, so it can end its seat only by using up the memory.
+            blameless = isinstance(error, ray.exceptions.RayActorError)
+            events.append((seat.worker, Lost(f"Its Ray worker or node was lost: {error}", blameless)))
+        elif not seat.placed and self._unseated:
+            events.append((self._unseated.popleft(), Lost(f"Ray could not start a worker: {error}")))

@@ -1,0 +1,142 @@
+"""Joining or starting a Ray cluster, and reading its table of nodes. Ray alone decides what runs where."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+import math
+import signal
+import threading
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import ray
+
+from pyobjstore import ResourceError
+from pyobjstore.trials._resources import UNIT, Amounts, describe, natural
+
+_RAY_NAMES = {"cpu": "CPU", "gpu": "GPU"}
+_RAY_STEP = UNIT // 10_000  # Ray counts in these
+_WATCH_SECONDS = 0.5
+
+_log = logging.getLogger("pyobjstore.trials")
+_joining = threading.Lock()
+_runs = 0  # that use the connection which this module made
+
+
+@contextlib.contextmanager
+def joined(total: Amounts, options: Mapping[str, Any]) -> Iterator[None]:
+    """Uses the program's own connection to Ray if it has one. `options` are for `ray.init`."""
+    global _runs
+    with _joining:
+        is_ours = _runs > 0 or not ray.is_initialized()
+        if not ray.is_initialized():
+            _init(total, options)
+        _runs += is_ours
+    try:
+        yield
+    finally:
+        with _joining:
+            _runs -= is_ours
+            if is_ours and not _runs:
+                with _sigterm_kept():
+                    ray.shutdown()
+
+
+def _init(total: Amounts, options: Mapping[str, Any]) -> None:
+    options = {"include_dashboard": False, "log_to_driver": False, "logging_level": "WARNING", **options}
+    declared = natural(total)
+    sizes = {
+        "num_cpus": math.ceil(declared.pop("cpu")) if "cpu" in declared else None,
+        "num_gpus": declared.pop("gpu", None),
+        "_memory": declared.pop("memory", None),
+        "resources": declared or None,
+    }
+    with _sigterm_kept():
+        try:
+            ray.init(**{**sizes, **options})
+        except ValueError as error:
+            if "existing cluster" not in str(error):  # whose sizes are not ours to set
+                raise
+            ray.init(**options)
+
+
+@contextlib.contextmanager
+def _sigterm_kept() -> Iterator[None]:
+    """Ray takes the signal over, but the run needs it to stop in good order."""
+    handler = signal.getsignal(signal.SIGTERM)
+    try:
+        yield
+    finally:
+        if handler is not None and threading.current_thread() is threading.main_thread():
+            signal.signal(signal.SIGTERM, handler)
+
+
+def read_nodes() -> list[Amounts]:
+    """What each living node has. A resource that the table leaves out is zero."""
+    ours = {theirs: name for name, theirs in _RAY_NAMES.items()}
+    return [
+        {
+            ours.get(name, name): round(amount * 10_000) * _RAY_STEP
+            for name, amount in (node.get("Resources") or {}).items()
+        }
+        for node in ray.nodes()
+        if node.get("Alive")
+    ]
+
+
+class Cluster:
+    """How many trials the cluster could hold, kept current by a thread, since asking Ray can take long."""
+
+    def __init__(self, request: Amounts, total: Amounts) -> None:
+        self.nodes = read_nodes()
+        # What `total` adds to the cluster, such as a licence, belongs to no node: `limit` alone counts it.
+        self.request = {
+            name: max(amount - amount % _RAY_STEP, _RAY_STEP)
+            for name, amount in request.items()
+            if name in _RAY_NAMES or name not in total or any(name in node for node in self.nodes)
+        }
+        self.limit = min((total[name] // request[name] for name in request if name in total), default=math.inf)
+        self.capacity = self._count(self.nodes)
+        self._closed = threading.Event()
+        self._watcher = threading.Thread(target=self._watch, name="trials-ray-nodes", daemon=True)
+        self._watcher.start()
+
+    def actor_options(self) -> dict[str, Any]:
+        amounts = natural(self.request)
+        return {
+            "num_cpus": amounts.pop("cpu", 0),
+            "num_gpus": amounts.pop("gpu", 0),
+            "memory": amounts.pop("memory", None),
+            "resources": amounts,
+        }
+
+    def shortage(self) -> ResourceError:
+        most = {name: max((node.get(name, 0) for node in self.nodes), default=0) for name in self.request}
+        return ResourceError(
+            f"Each trial asks for {describe(self.request)}, but no node of the Ray cluster has that now "
+            f"({len(self.nodes)} alive, with at most {describe(most)} each)."
+        )
+
+    def close(self) -> None:
+        self._closed.set()
+        self._watcher.join(0.2)
+
+    def _count(self, nodes: list[Amounts]) -> int:
+        request = self.request or {"cpu": UNIT}
+        return sum(min(_fits(name, node.get(name, 0), request[name]) for name in request) for node in nodes)
+
+    def _watch(self) -> None:
+        # Any call would connect again if the program has shut Ray down.
+        while not self._closed.wait(_WATCH_SECONDS) and ray.is_initialized():
+            try:
+                self.nodes = read_nodes()
+            except Exception as error:
+                _log.debug("Ray's table of nodes cannot be read just now: %s", error)
+            self.capacity = self._count(self.nodes)
+
+
+def _fits(name: str, available: int, wanted: int) -> int:
+    if name == "gpu" and wanted < UNIT:  # a fraction never spans two devices
+        return available // UNIT * (UNIT // wanted)
+    return available // wanted
