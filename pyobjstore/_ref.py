@@ -34,7 +34,16 @@ class Ref(_frames.Handle, Generic[T_co]):
     """A handle to a stored object. The object lives while a Ref to it exists anywhere."""
 
     # Only a Ref to a copy from another machine has `_original`, and only one that fetched it has `_note`.
-    __slots__ = ("__weakref__", "_connection", "_id", "_layout", "_note", "_original", "_unresolved", "nbytes")
+    __slots__ = (
+        "__weakref__",
+        "_connection",
+        "_id",
+        "_layout",
+        "_note",
+        "_original",
+        "_unresolved",
+        "nbytes",
+    )
 
     # Set by the Store module, which lies above this one.
     _wrap_connection: ClassVar[Callable[[Connection], Store]]

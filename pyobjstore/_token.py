@@ -1,7 +1,7 @@
 """A Ref as text. Plain ASCII keeps it equally short under every pickle protocol.
 
-    token  = fields, store name, [" " source], ["|" token of the original]
-    source = fields, host
+token  = fields, store name, [" " source], ["|" token of the original]
+source = fields, host
 """
 
 from __future__ import annotations
@@ -78,7 +78,9 @@ def encode(token: Token) -> str:
     )
     text = binascii.b2a_base64(packed, newline=False).decode() + name
     if source:
-        text += f" {binascii.b2a_base64(_SOURCE_FIELDS.pack(*source[:3]), newline=False).decode()}{source.host}"
+        text += (
+            f" {binascii.b2a_base64(_SOURCE_FIELDS.pack(*source[:3]), newline=False).decode()}{source.host}"
+        )
     return f"{text}|{encode(original)}" if original else text
 
 

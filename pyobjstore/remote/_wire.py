@@ -1,10 +1,10 @@
 """What a server and its clients agree on. Every request is a Ref's token, and nothing is ever unpickled.
 
-    DoAction "probe"      a checksum, then in msgpack the version and a Description with the size alone
-    DoAction "describe"   the same with the object's children; or if it has none, with its frame if small
-    DoAction "open"       "describe" for a client that already has the children
-    DoAction "redeem"     "probe", which also uses up the token's ticket
-    DoGet                 the frame, in batches of one uint8 column. A batch's metadata is its checksum
+DoAction "probe"      a checksum, then in msgpack the version and a Description with the size alone
+DoAction "describe"   the same with the object's children; or if it has none, with its frame if small
+DoAction "open"       "describe" for a client that already has the children
+DoAction "redeem"     "probe", which also uses up the token's ticket
+DoGet                 the frame, in batches of one uint8 column. A batch's metadata is its checksum
 """
 
 from __future__ import annotations

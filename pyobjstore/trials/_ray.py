@@ -48,7 +48,9 @@ class RayEngine(Engine):
     def __init__(self, settings: EngineSettings) -> None:
         options = settings.options
         if unknown := sorted(set(options).difference(_OPTIONS)):
-            raise InvalidArgumentError(f"engine='ray' has no option {unknown[0]!r}. It has {', '.join(_OPTIONS)}.")
+            raise InvalidArgumentError(
+                f"engine='ray' has no option {unknown[0]!r}. It has {', '.join(_OPTIONS)}."
+            )
         request = settings.request or {"cpu": UNIT}
         declared = {name: amount for name, amount in request.items() if name in settings.total}
         require(declared, settings.total, "total=")
@@ -64,11 +66,15 @@ class RayEngine(Engine):
         with contextlib.ExitStack() as stack:
             init = {"address": options.get("address"), **options.get("init", {})}
             stack.enter_context(_ray_cluster.joined(settings.total, init))
-            self._cluster = stack.enter_context(contextlib.closing(_ray_cluster.Cluster(request, settings.total)))
+            self._cluster = stack.enter_context(
+                contextlib.closing(_ray_cluster.Cluster(request, settings.total))
+            )
             self._check_request("gpu" in request)
             host = options.get("host") or ray.util.get_node_ip_address()
             self._server = stack.enter_context(
-                serve(host, options.get("port", 0), advertise=options.get("advertise"), tls=options.get("tls"))
+                serve(
+                    host, options.get("port", 0), advertise=options.get("advertise"), tls=options.get("tls")
+                )
             )
             self._fetcher = ThreadPoolExecutor(_FETCHES_AT_ONCE, "trials-ray-fetch")
             stack.callback(self._fetcher.shutdown, wait=False, cancel_futures=True)
@@ -219,7 +225,9 @@ class RayEngine(Engine):
                 _ray_seat.bring_here(refs_in(message))
             except Exception as error:
                 # What came before still counts. A node that is gone is no fault of the trial's.
-                lost = Lost(f"Its checkpoint did not reach the driver: {error}", isinstance(error, TransferError))
+                lost = Lost(
+                    f"Its checkpoint did not reach the driver: {error}", isinstance(error, TransferError)
+                )
                 news[index:] = [(worker, lost), (worker, Leave())]
                 break
         self._inbox.put((seat, news))

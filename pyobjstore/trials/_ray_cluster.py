@@ -96,7 +96,9 @@ class Cluster:
             for name, amount in request.items()
             if name in _RAY_NAMES or name not in total or any(name in node for node in self.nodes)
         }
-        self.limit = min((total[name] // request[name] for name in request if name in total), default=math.inf)
+        self.limit = min(
+            (total[name] // request[name] for name in request if name in total), default=math.inf
+        )
         self.capacity = self._count(self.nodes)
         self._closed = threading.Event()
         self._watcher = threading.Thread(target=self._watch, name="trials-ray-nodes", daemon=True)

@@ -27,5 +27,7 @@ def far(machine):
 def origin(machine, far, cable):
     """A machine that serves through `cable`. It starts beside `far`, which saves time."""
     started = machine()
-    cable.server_port = started("server = pyobjstore.serve('127.0.0.1', advertise=via); server.port", via=cable.address)
+    cable.server_port = started(
+        "server = pyobjstore.serve('127.0.0.1', advertise=via); server.port", via=cable.address
+    )
     return started

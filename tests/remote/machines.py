@@ -21,7 +21,7 @@ NEW_MACHINE = [
 ]
 
 _INTERPRETER = """
-    import ast, gc, os, pickle, sys, time, traceback
+    import ast, gc, os, pickle, subprocess, sys, time, traceback
     import numpy as np
     import pyobjstore
     from pyobjstore import get, put
@@ -40,6 +40,18 @@ _INTERPRETER = """
             function(*args)
         except Exception as error:
             return f"{type(error).__name__}: {error}"
+
+    def sums_in_processes(messages, one_job=False):
+        code = "import pickle; ref = pickle.loads(bytes.fromhex(input())); print(ref.get().sum()); input()"
+        env = {key: value for key, value in os.environ.items() if one_job or "PYOBJSTORE" not in key}
+        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+        askers = [subprocess.Popen([sys.executable, "-uc", code], env=env, **pipes) for _ in messages]
+        for asker, message in zip(askers, messages):
+            print(message, file=asker.stdin, flush=True)
+        sums = [float(asker.stdout.readline()) for asker in askers]
+        for asker in askers:
+            asker.communicate("end")
+        return sums
 
     def _obey(code, names):
         globals().update(names)
@@ -125,7 +137,11 @@ class Cable:
                 threading.Thread(target=self._connect, args=self._listener.accept()[:1], daemon=True).start()
 
     def _connect(self, client):
-        with contextlib.suppress(OSError), client, socket.create_connection((LOOPBACK, self.server_port)) as server:
+        with (
+            contextlib.suppress(OSError),
+            client,
+            socket.create_connection((LOOPBACK, self.server_port)) as server,
+        ):
             for end in (client, server):
                 end.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
             threading.Thread(target=self._carry_requests, args=(client, server), daemon=True).start()
@@ -166,7 +182,9 @@ class RayCluster:
         self._object_store_bytes = object_store_bytes
         self._stack = contextlib.ExitStack()
         self._folder = self._stack.enter_context(
-            tempfile.TemporaryDirectory(prefix="ray-", dir="/tmp", ignore_cleanup_errors=True)  # short: sockets
+            tempfile.TemporaryDirectory(
+                prefix="ray-", dir="/tmp", ignore_cleanup_errors=True
+            )  # short: sockets
         )
 
     def __enter__(self):

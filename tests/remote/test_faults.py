@@ -9,9 +9,16 @@ MIB = 1 << 20
 
 @pytest.mark.parametrize(
     ("how", "size", "cause"),
-    [("flip", 8 * MIB, "corrupted"), ("flip", 80_000, "corrupted"), ("cut", 8 * MIB, ""), ("stall", 8 * MIB, "nothing for 2 s")],
+    [
+        ("flip", 8 * MIB, "corrupted"),
+        ("flip", 80_000, "corrupted"),
+        ("cut", 8 * MIB, ""),
+        ("stall", 8 * MIB, "nothing for 2 s"),
+    ],
 )
-def test_a_spoiled_transfer_yields_no_object_and_the_next_attempt_succeeds(origin, far, cable, how, size, cause):
+def test_a_spoiled_transfer_yields_no_object_and_the_next_attempt_succeeds(
+    origin, far, cable, how, size, cause
+):
     far("ref = receive(m)", m=origin("send(put(data(size)))", size=size))
     far("os.environ['PYOBJSTORE_TIMEOUT'] = limit", limit="2" if how == "stall" else "")
     cable.fail(how, after=size * 5 // 9)
@@ -49,7 +56,7 @@ def test_a_fetcher_killed_mid_transfer_leaves_the_object_to_the_next(origin, far
 def test_ctrl_c_ends_a_stalled_transfer_and_close_does_not_wait_for_it(origin, far, cable):
     far("ref = receive(m)", m=origin("send(put(data(64 << 20)))"))
     cable.fail("stall", after=4 * MIB)
-    far("import pyobjstore.remote, signal; signal.signal(signal.SIGALRM, signal.default_int_handler)")
+    far("import pyobjstore.remote, signal; signal.signal(signal.SIGALRM, signal.default_int_handler); 0")
     far.start("os.environ['PYOBJSTORE_TIMEOUT'] = '600'; signal.alarm(2); ref.get()")
     with pytest.raises(AssertionError, match="KeyboardInterrupt"):
         far.result()
@@ -76,7 +83,9 @@ def test_each_way_to_be_out_of_reach_has_its_own_message(machine, far):
     assert "does not serve. Call pyobjstore.serve(host)" in far("failure(get, receive(m))", m=early)
     served, deleted = origin("server = pyobjstore.serve('127.0.0.1'); lost = put(2); send(kept), send(lost)")
     origin("pyobjstore.delete(lost)")
-    assert far("failure(get, receive(m))", m=deleted).startswith("ObjectNotFoundError: this Ref's object is gone")
+    assert far("failure(get, receive(m))", m=deleted).startswith(
+        "ObjectNotFoundError: this Ref's object is gone"
+    )
     late = origin("server.close(); server.close(); send(kept)")
     assert "still running and serving" in far("failure(get, receive(m))", m=served)
     assert "still running and serving" in far("failure(put, [receive(m)])")

@@ -50,7 +50,9 @@ def test_nested_refs_and_shared_functions_come_too_and_each_crosses_once(origin,
 
 def test_a_chain_deeper_than_the_recursion_limit_arrives_and_outlives_its_origin(origin, far):
     message = origin("ref = put('end')\nfor _ in range(300): ref = put([ref])\nsend(ref)")
-    far("import pyobjstore.remote; sys.setrecursionlimit(150); value = get(receive(message))", message=message)
+    far(
+        "import pyobjstore.remote; sys.setrecursionlimit(150); value = get(receive(message))", message=message
+    )
     origin.kill()
     assert far("while isinstance(value, list): value = value[0].get()\nvalue") == "end"
 
@@ -60,7 +62,9 @@ def test_a_deleted_child_is_stale_here_too(origin, far):
     assert far("child, two = get(receive(message)); two, child.exists()", message=message) == (2, False)
 
 
-def test_spilled_objects_and_those_of_other_stores_arrive_even_in_a_store_too_small(origin, machine, tmp_path):
+def test_spilled_objects_and_those_of_other_stores_arrive_even_in_a_store_too_small(
+    origin, machine, tmp_path
+):
     message, spilled = origin(
         """
         small = pyobjstore.Store(capacity="4MiB", spill_dir=folder)
@@ -95,25 +99,10 @@ def test_an_object_over_4_gib_arrives(machine):
 
 @pytest.mark.parametrize("one_job", [True, False], ids=["one job", "unrelated programs"])
 def test_eight_processes_of_a_machine_share_one_transfer(origin, far, cable, one_job):
-    messages = origin("ref = put([put(data(16 << 20))]); [send(ref) for _ in range(8)]")
+    messages = origin("ref = put(data(16 << 20)); [send(ref) for _ in range(8)]")
     origin("del ref")
-    sums = far(
-        """
-        import subprocess
-        code = "import pickle; r = pickle.loads(bytes.fromhex(input())); print(r.get()[0].get().sum()); input()"
-        env = {key: value for key, value in os.environ.items() if one_job or "PYOBJSTORE" not in key}
-        askers = [subprocess.Popen([sys.executable, "-uc", code], stdin=-1, stdout=-1, env=env, bufsize=0) for _ in messages]
-        for asker, message in zip(askers, messages):
-            asker.stdin.write(message.encode() + b"\\n")
-        sums = [float(asker.stdout.readline()) for asker in askers]
-        for asker in askers:
-            asker.communicate(b"\\n")
-        [total == data(16 << 20).sum() for total in sums]
-        """,
-        messages=messages,
-        one_job=one_job,
-    )
-    assert sums == [True] * 8
+    sums = far("sums_in_processes(messages, one_job)", messages=messages, one_job=one_job)
+    assert sums == [far("data(16 << 20).sum()")] * 8
     assert 16 * MIB < cable.carried < 17 * MIB
     eventually(lambda: origin.objects() == far.objects() == 0)
 

@@ -122,7 +122,9 @@ def test_bad_arguments_and_a_taken_port_get_clear_errors(far):
 
 def test_a_ref_whose_job_on_this_machine_has_ended_says_so():
     message = run_script("import pickle, pyobjstore; print(pickle.dumps(pyobjstore.put(1)).hex())")
-    with pytest.raises(pyobjstore.ObjectNotFoundError, match="every process of the job that made it has ended"):
+    with pytest.raises(
+        pyobjstore.ObjectNotFoundError, match="every process of the job that made it has ended"
+    ):
         pickle.loads(bytes.fromhex(message)).get()
 
 

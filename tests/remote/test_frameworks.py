@@ -1,0 +1,65 @@
+import contextlib
+import subprocess
+import sys
+
+import pytest
+
+from tests.remote.machines import NEW_MACHINE
+from tests.services import LOOPBACK, free_port, redis_server
+from tests.support import eventually, fresh_env
+
+pytestmark = pytest.mark.integration
+MIB = 1 << 20
+
+
+@contextlib.contextmanager
+def dask_machine(*arguments):
+    command = [*NEW_MACHINE, sys.executable, "-m", "dask", *arguments, "--host", LOOPBACK, "--no-dashboard"]
+    with subprocess.Popen(command, env=fresh_env()) as process:
+        try:
+            yield
+        finally:
+            process.kill()
+
+
+def test_dask_workers_on_another_machine_share_one_copy_and_can_answer_with_refs(origin, cable):
+    pytest.importorskip("distributed")
+    port = free_port()
+    address = f"tcp://{LOOPBACK}:{port}"
+    with (
+        dask_machine("scheduler", f"--port={port}", f"--dashboard-address={LOOPBACK}:0"),
+        dask_machine("worker", address, "--nworkers=2", "--nthreads=1", f"--dashboard-address={LOOPBACK}:0"),
+    ):
+        assert origin(
+            """
+            import distributed
+            client = distributed.Client(address, timeout=90)
+            client.wait_for_workers(2, timeout=90)
+            array = data(8 << 20)
+            ref = put(array)
+            task = pyobjstore.share(lambda values, i: values[i], ref)
+            last = set(client.run(lambda dask_worker, r: setattr(dask_worker, "kept", r) or r.get()[-1], ref).values())
+            last == {array[-1]} and client.gather(client.map(task, range(20))) == list(array[:20])
+            """,
+            address=address,
+        )
+        assert 8 * MIB < cable.carried < 9 * MIB
+        answer = "lambda r: pyobjstore.serve('127.0.0.1') and put(r.get() * 2)"
+        assert origin(f"np.array_equal(client.submit({answer}, ref).result().get(), array * 2)")
+
+
+def test_a_redis_registry_is_looked_up_from_other_machines_any_number_of_times(origin, far, machine):
+    pytest.importorskip("redis")
+    with redis_server() as url:
+        register = (
+            "weights = data(4 << 20, seed); pyobjstore.Registry(url).register('f', lambda i: weights[i])"
+        )
+        origin(register, url=url, seed=0)
+        look_up = "pyobjstore.Registry(url).lookup('f')(3) == data(32, seed)[3]"
+        for asker in (far, far, machine()):
+            assert asker(look_up, url=url, seed=0)
+        origin(register, seed=1)
+        assert far(look_up, seed=1)
+        eventually(lambda: far.objects() == 0)
+        origin.kill()
+        assert "out of reach" in far("failure(pyobjstore.Registry(url).lookup, 'f')")

@@ -1,0 +1,240 @@
+"""What only a cluster does. tests/trials runs the runner's own tests on one too."""
+
+import contextlib
+import os
+import pickle
+import re
+import subprocess
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from unittest import mock
+
+import numpy as np
+import pytest
+
+import pyobjstore
+from pyobjstore import trials
+from tests.remote.machines import RayCluster
+from tests.services import LOOPBACK, free_port, offline
+from tests.support import eventually, fresh_env, run_script
+from tests.trials.helpers import column, echo, meet, numbered, statuses, steps, wait_for
+
+pytestmark = [pytest.mark.ray, pytest.mark.integration]
+MIB = 1 << 20
+
+
+@pytest.fixture(scope="module")
+def cluster():
+    with offline():
+        ray = pytest.importorskip("ray")
+        with RayCluster() as started, mock.patch.dict(os.environ, RAY_ADDRESS=started.address):
+            started.add_nodes('--num-cpus=2 --num-gpus=2 --resources={"first":8}', "--num-cpus=1")
+            ray.init(log_to_driver=False)
+            try:
+                yield started
+            finally:
+                ray.shutdown()
+
+
+@pytest.fixture
+def ray(cluster):
+    module = sys.modules["ray"]
+    eventually(lambda: module.available_resources().get("CPU") == 3, 60)  # the last test gave all back
+    return module
+
+
+@pytest.fixture
+def run(ray, tmp_path):
+    def run_on_cluster(*args, name="experiment", **options):
+        return trials.run(*args, engine="ray", directory=tmp_path / name, **options)
+
+    return run_on_cluster
+
+
+@pytest.fixture
+def through_cable(cable):
+    cable.server_port = free_port()
+    return {"port": cable.server_port, "advertise": cable.address}
+
+
+@pytest.fixture
+def background():
+    with ThreadPoolExecutor(2) as threads:
+        yield threads
+
+
+def test_ray_tasks_on_one_node_share_one_copy(ray, cable, tmp_path):
+    @ray.remote(resources={"first": 1})
+    def total(ref, number):
+        array = ref.get()
+        (tmp_path / f"has-{number}").touch()
+        wait_for(lambda: len(list(tmp_path.glob("has-*"))) == 2)
+        return array.sum()
+
+    array = np.random.default_rng(0).random(MIB)
+    with pyobjstore.serve(LOOPBACK, advertise=cable.address) as server:
+        cable.server_port = server.port
+        ref = pyobjstore.put(array)
+        assert ray.get([total.remote(ref, number) for number in range(2)]) == [array.sum()] * 2
+    assert 8 * MIB < cable.carried < 9 * MIB
+
+
+def test_data_reaches_each_node_once_and_the_run_leaves_nothing_behind(run, cable, through_cable, tmp_path):
+    def train(config, data):
+        meet(tmp_path, 3)
+        data += 1
+        trials.report({"last": data[-1], "node": os.readlink("/proc/self/ns/pid")}, checkpoint=data[:9])
+
+    before = pyobjstore.stats().objects
+    data = np.arange(float(MIB))
+    results = run(
+        train, numbered(12), params={"data": data}, reuse_workers=False, engine_options=through_cable
+    )
+    assert column(results, "last") == [MIB] * 12
+    assert len({*column(results, "node"), os.readlink("/proc/self/ns/pid")}) == 3
+    assert results[5].checkpoint.tolist() == list(range(1, 10))
+    assert 16 * MIB < cable.carried < 17 * MIB
+    assert len(pickle.dumps(ref := pyobjstore.put(1))) < 130  # it no longer serves
+    pyobjstore.delete(ref)
+    eventually(lambda: pyobjstore.stats().objects <= before)
+
+
+def test_fractions_of_gpus_and_custom_resources_are_placed_by_ray(run, tmp_path):
+    def train(config):
+        meet(tmp_path, 4)
+        return {"gpu": os.environ["CUDA_VISIBLE_DEVICES"]}
+
+    results = run(train, numbered(4), resources={"cpu": 1 / 3, "gpu": 0.5, "first": 1})
+    assert sorted(column(results, "gpu")) == ["0", "0", "1", "1"]
+
+
+def test_total_adds_a_resource_that_no_node_has_and_unused_gpus_are_hidden(run, tmp_path):
+    def train(config):
+        (tmp_path / "licence").touch(exist_ok=False)
+        time.sleep(0.1)
+        (tmp_path / "licence").unlink()
+        return {"gpus": os.environ["CUDA_VISIBLE_DEVICES"]}
+
+    results = run(train, numbered(4), resources={"licence": 1}, total={"licence": 1})
+    assert column(results, "gpus") == [""] * 4
+    assert any("has GPUs" in warning for warning in results.warnings)
+
+
+def test_what_no_node_has_is_refused_before_anything_is_written(run, tmp_path):
+    with pytest.raises(pyobjstore.ResourceError, match=r"cpu=3, but no node.*at most cpu=2.*wait_for_nodes"):
+        run(echo, [{}], resources={"cpu": 3})
+    with pytest.raises(pyobjstore.InvalidArgumentError, match="no option 'adress'"):
+        run(echo, [{}], engine_options={"adress": "auto"})
+    assert not (tmp_path / "experiment").exists()
+
+
+def test_a_driver_that_the_nodes_cannot_reach_is_an_error(run):
+    with pytest.raises(ConnectionError, match="'advertise'"):
+        run(echo, [{}], max_concurrent=1, engine_options={"advertise": f"{LOOPBACK}:{free_port()}"})
+
+
+@pytest.mark.parametrize("table", [[], [{"Alive": True, "Resources": {}}], [{"Alive": True}]])
+def test_an_empty_table_of_resources_ends_no_run(run, ray, table):
+    with mock.patch.object(ray, "nodes", return_value=table):
+        assert statuses(run(echo, numbered(3))) == ["done"] * 3
+
+
+def test_two_experiments_share_the_cluster_and_one_outlasts_the_other(run, background, tmp_path):
+    def first(config):
+        (tmp_path / "first").touch()
+        wait_for((tmp_path / "second").exists)
+
+    def second(config):
+        (tmp_path / "second").touch()
+        wait_for((tmp_path / "first is over").exists)
+        trials.report(config, checkpoint=config)
+
+    early = background.submit(run, first, [{}], name="one")
+    eventually((tmp_path / "first").exists, 60)
+    late = background.submit(run, second, numbered(6), name="two")
+    try:
+        assert statuses(early.result(60)) == ["done"]
+    finally:
+        (tmp_path / "first is over").touch()
+    assert [trial.checkpoint for trial in late.result(60)] == numbered(6)
+
+
+def test_a_run_waits_for_nodes_and_outlives_their_loss_mid_transfer_and_mid_trial(
+    run, cluster, cable, through_cable, background, tmp_path, capfd
+):
+    def train(config, data):
+        for step in steps(4):
+            trials.report({"step": step, "last": data[-1]}, checkpoint={"step": step})
+            if step == 1 and not (tmp_path / "hanging").exists():
+                (tmp_path / "hanging").touch()
+                time.sleep(600)
+
+    def join():
+        return cluster.add_nodes('--num-cpus=0 --resources={"late":1}')[0]
+
+    cable.fail("stall", after=4 * MIB)
+    options = {
+        "resources": {"cpu": 0, "late": 1},
+        "engine_options": {"wait_for_nodes": True, **through_cable},
+    }
+    running = background.submit(run, train, [{}], params={"data": np.arange(8.0 * MIB)}, **options)
+    with contextlib.ExitStack() as afterwards:
+        afterwards.callback(lambda: running.done() or join())
+        eventually(lambda: "Waiting for one to join" in "".join(capfd.readouterr()), 30)
+        node = join()
+        assert cable.reached.wait(60)
+        node.kill()
+        cable.resume()
+        node = join()
+        eventually((tmp_path / "hanging").exists, 90)
+        node.kill()
+        node = join()
+        (trial,) = running.result(90)
+    node.kill()
+    assert (trial.status, trial.failures) == ("done", 0)
+    assert trial.history == [{"step": step, "last": 8 * MIB - 1} for step in range(4)]
+
+
+def test_the_tuning_example_survives_the_loss_of_a_node(ray, cluster, tmp_path):
+    example = Path(__file__).parents[2] / "examples" / "tune.py"
+    command = [
+        sys.executable,
+        example,
+        "--engine=ray",
+        "--rows=200000",
+        "--trials=4",
+        f"--directory={tmp_path}/run",
+    ]
+    (node,) = cluster.nodes[1:2]  # the one with two of the three CPUs; no later test needs it
+    with subprocess.Popen(command, env=fresh_env(), stdout=subprocess.PIPE, text=True) as process:
+        try:
+            eventually(
+                lambda: len({path.parent for path in tmp_path.glob("run/trials/*/checkpoint-*")}) > 1, 120
+            )
+            node.kill()
+            output = process.communicate(timeout=180)[0]
+        finally:
+            process.kill()
+    assert process.returncode == 0
+    assert float(re.search(r"Best trial: \d+, accuracy ([\d.]+)", output)[1]) > 0.6
+    results = trials.load(tmp_path / "run")
+    assert statuses(results) == ["done"] * 4
+    assert max(trial.attempts for trial in results) > 1
+    assert all([report["step"] for report in trial.history] == list(range(1, 10)) for trial in results)
+
+
+def test_without_a_cluster_a_local_one_is_started_from_total_and_stopped(tmp_path):
+    pytest.importorskip("ray")
+    script = """
+        import os, sys, ray
+        from pyobjstore import trials
+        train = lambda config: {"gpu": os.environ["CUDA_VISIBLE_DEVICES"]}
+        options = {"address": "local", "init": {"object_store_memory": 100 << 20}}
+        (trial,) = trials.run(train, [{}], engine="ray", directory=sys.argv[1], engine_options=options,
+                              resources={"gpu": 1 / 3, "x": 1}, total={"cpu": 1, "gpu": 1, "x": 1})
+        assert trial.metrics == {"gpu": "0"} and not ray.is_initialized(), trial.error
+    """
+    with offline():
+        run_script(script, tmp_path / "run", timeout=180)
