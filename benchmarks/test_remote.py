@@ -104,12 +104,8 @@ def two_nodes():
     from tests.remote.machines import RayCluster
 
     with RayCluster(object_store_bytes=5 * GIB // 2) as cluster:
-        cluster.add_nodes(*(f'--num-cpus=1 --resources={{"{name}":1}}' for name in "ab"))
-        ray.init(cluster.address, log_to_driver=False)
-        try:
-            yield ray
-        finally:
-            ray.shutdown()
+        cluster.add_nodes(*({"num_cpus": 1, "resources": {name: 1}} for name in "ab"))
+        yield ray
 
 
 def ray_transfers():
@@ -181,7 +177,7 @@ def test_pickle(bench):
 
 
 def trials_on_one_cluster():
-    """Ray's start-up counts for neither. Each pays for its put, its workers and sending 64 MiB to each node."""
+    """Ray's start-up counts for neither. Each pays for its put, its workers and 64 MiB to each node."""
     array = random_array(64 * MIB)
     expected = array[:TRIALS].tolist()
     with two_nodes(), tempfile.TemporaryDirectory(prefix=".bench-", dir=".") as folder:

@@ -55,7 +55,7 @@ class Ref(_frames.Handle, Generic[T_co]):
         nbytes: int,
         layout: _frames.ArrayLayout | None = None,
     ) -> None:
-        """Takes over a hold. Without a connection the Ref holds nothing, and `_unresolved` says what it names."""
+        """Takes over a hold. Without a connection there is none, and `_unresolved` names the object."""
         self._connection = connection
         self._id = object_id
         self._layout = layout
@@ -117,7 +117,7 @@ class Ref(_frames.Handle, Generic[T_co]):
         return [_hold_child(connection, child) for child in ids]
 
     def exists(self) -> bool:
-        """Whether `get` would find the object. Of another machine's it asks the origin, and fetches nothing."""
+        """Whether `get` would find the object. It may ask another machine, but fetches nothing."""
         try:
             if self.is_remote:
                 return bool(_remote().exists(self._unresolved))
@@ -304,7 +304,7 @@ def _explain_missing_store(token: _token.Token) -> str:
     if not token.is_from_here:
         return (
             "this Ref is from another machine or container (or from before a reboot), and its job does not "
-            "serve. Call pyobjstore.serve(host) in that job before the Ref is pickled, and keep the job running"
+            "serve. Call pyobjstore.serve(host) in that job before the Ref is pickled, and keep it running"
         )
     if token.address.name:
         return f"this Ref's store {token.address.name!r} was destroyed, or is in another PYOBJSTORE_DIR"

@@ -34,7 +34,7 @@ class _NeedsChildren(Exception):
 def fetch(token: Token) -> Copy:
     """Brings the object here with all that it refers to, and uses up the token's ticket."""
     if not _client.is_usable():
-        return _in_new_process(token)
+        return Copy(*_in_new_process(token))
     copies: dict[tuple[str, int], Copy] = {}
     children: dict[tuple[str, int], list[Token]] = {}
     pending = [token]  # a list instead of recursion: a chain of objects can be very long
@@ -42,9 +42,9 @@ def fetch(token: Token) -> Copy:
         wanted = pending.pop()
         if wanted.identity in copies:
             continue
-        known = children.get(wanted.identity)
+        known = children.get(wanted.identity, [])
         try:
-            copies[wanted.identity] = _copy(wanted, known and [copies[child.identity] for child in known])
+            copies[wanted.identity] = _copy(wanted, [copies[child.identity] for child in known])
         except _NeedsChildren as needed:
             children[wanted.identity] = needed.args[0]
             pending += [wanted, *needed.args[0]]
@@ -73,7 +73,7 @@ def exists(token: Token) -> bool:
     return _client.ask(PROBE, _served(token)).nbytes > 0
 
 
-def _copy(token: Token, children: list[Copy] | None) -> Copy:
+def _copy(token: Token, children: list[Copy]) -> Copy:
     if (original := _original(token)) is not None:
         return Copy(original, None)
     notes = origins.machine_store()
@@ -83,8 +83,8 @@ def _copy(token: Token, children: list[Copy] | None) -> Copy:
         try:
             made.append(job_store().find(origins.copy_name(token)))
         except ObjectNotFoundError:
-            made.append(_download(token, children and [child.ref for child in children]))
-        return made[-1].token, [child.note for child in children or ()]
+            made.append(_download(token, [child.ref for child in children]))
+        return made[-1].token, [child.note for child in children]
 
     while True:
         note = notes.get_or_put(_note_name(token), make_note)
@@ -94,9 +94,9 @@ def _copy(token: Token, children: list[Copy] | None) -> Copy:
             notes.delete(note)  # its copy was deleted, or ended with its job
 
 
-def _download(token: Token, children: list[Ref[Any]] | None) -> Ref[Any]:
+def _download(token: Token, children: list[Ref[Any]]) -> Ref[Any]:
     served = _served(token)
-    description = _client.ask(DESCRIBE if children is None else OPEN, served)
+    description = _client.ask(OPEN if children else DESCRIBE, served)
     if not description.nbytes:
         raise ObjectNotFoundError(
             "this Ref's object is gone from the machine that served it: it was deleted, or freed. A pickle "
@@ -110,7 +110,7 @@ def _download(token: Token, children: list[Ref[Any]] | None) -> Ref[Any]:
     if description.children:
         raise _NeedsChildren(list(map(origins.decode, description.children)))
     name = origins.copy_name(token)
-    with job_store().create_frame(description.nbytes, children or (), name, replace=True) as draft:
+    with job_store().create_frame(description.nbytes, children, name, replace=True) as draft:
         if description.frame is None:
             _client.read(served, draft)
         else:

@@ -25,7 +25,8 @@ _Path = str | os.PathLike[str]
 
 _SCHEMA = pa.schema([pa.field("frame", pa.uint8(), nullable=False)])
 _TOKEN_MAX = 400
-_CLOSE_SECONDS = 0.5
+_CLOSE_SECONDS = 0.2
+_TCP_LISTENING = "0A"
 
 _running: set[Server] = set()
 
@@ -53,8 +54,8 @@ class Server:
             service = _Service(_client.location(host, port, tls is not None), tls_certificates=certificates)
         except pa.ArrowException as error:
             raise StoreError(
-                f"cannot listen on {host}, port {port}: the address must be one of this machine's, and the port "
-                f"free{', and tls a matching PEM certificate and key' if tls else ''}"
+                f"cannot listen on {host}, port {port}: the address must be one of this machine's, "
+                f"and the port free{', and tls a matching PEM certificate and key' if tls else ''}"
             ) from error
         self._service: _Service | None = service
         self._closing = threading.Lock()
@@ -89,9 +90,13 @@ class Server:
             try:
                 ending.start()
             except RuntimeError:  # Python 3.12 starts no thread at exit
-                _wire.abandon(service)
+                _cut_connections(self.port)
+                service.shutdown()
             else:
                 ending.join(_CLOSE_SECONDS)
+                if ending.is_alive():
+                    _cut_connections(self.port)
+                    ending.join(_CLOSE_SECONDS)
 
     def __enter__(self) -> Server:
         return self
@@ -146,6 +151,20 @@ class _Service(flight.FlightServerBase):  # type: ignore[misc]
         raise flight.FlightUnauthorizedError("this server did not issue that Ref")
 
 
+def _cut_connections(port: int) -> None:
+    """Ends the connections that this process has accepted on the port. Flight has no call for it."""
+    accepted = set()
+    for table in Path("/proc/self/net").glob("tcp*"):
+        for fields in map(str.split, table.read_text().splitlines()):
+            if fields[1].endswith(f":{port:04X}") and fields[3] != _TCP_LISTENING:
+                accepted.add(f"socket:[{fields[9]}]")
+    for descriptor in Path("/proc/self/fd").iterdir():
+        with contextlib.suppress(OSError):
+            if os.readlink(descriptor) in accepted:
+                with socket.socket(fileno=os.dup(int(descriptor.name))) as connection:
+                    connection.shutdown(socket.SHUT_RDWR)
+
+
 def _signed(ref: Ref[Any], endpoint: origins.Endpoint) -> str:
     token = origins.decode(ref.token)
     return origins.encode(endpoint.sign(token) if token.is_from_here else token)
@@ -158,8 +177,8 @@ def _checked_host(host: object) -> str:
         if re.fullmatch(r"[A-Za-z0-9_.-]+", host):
             return host
     raise InvalidArgumentError(
-        f"{host!r:.100} is not a host: give an IP address or a name of at most {origins.HOST_MAX} characters, "
-        'such as "10.0.0.5", with no scheme or port'
+        f"{host!r:.100} is not a host: give an IP address or a name of at most {origins.HOST_MAX} "
+        'characters, such as "10.0.0.5", with no scheme or port'
     )
 
 

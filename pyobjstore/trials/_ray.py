@@ -126,7 +126,7 @@ class RayEngine(Engine):
         if seat := self._seat_of.pop(worker, None):
             seat.worker = None
             self._tell(seat, Dismiss(kill))
-        elif worker in self._unseated:
+        elif isinstance(worker, int) and worker in self._unseated:
             self._unseated.remove(worker)
 
     def close(self, *, hurry: bool = False) -> None:

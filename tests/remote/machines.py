@@ -2,16 +2,17 @@
 
 import ast
 import contextlib
+import json
 import os
+import secrets
 import socket
-import subprocess
-import sys
 import tempfile
 import textwrap
 import threading
+from unittest import mock
 
 from tests.services import LOOPBACK, free_port
-from tests.support import eventually, fresh_env, start_script
+from tests.support import eventually, start_script
 
 # Killing this command kills every process of the machine at once, as a power cut would.
 NEW_MACHINE = [
@@ -173,64 +174,94 @@ class Cable:
             client.sendall(chunk)
 
 
+# A node as ray.cluster_utils makes it for several on one host, but from inside a machine of its own.
+# `ray start` joins no cluster under the setting that keeps Ray on loopback.
+_RAY_NODE = """
+    import json, os, signal, sys
+    from ray._private.node import Node
+    from ray._private.parameter import RayParams
+
+    options = json.loads(sys.argv[1])
+    is_head = "gcs_address" not in options
+    node = Node(RayParams(**options), head=is_head, shutdown_at_exit=False, spawn_reaper=False)
+    print(node.node_id, flush=True)
+    sys.stdin.read()
+"""
+
+
+def _forget_ray_token():
+    """Ray reads its token once in a process, and each cluster has its own."""
+    import ray
+
+    if loader := getattr(ray._raylet, "AuthenticationTokenLoader", None):
+        loader.instance().reset_cache()
+
+
 class RayCluster:
-    """A head without CPUs, and nodes that are machines of their own. Use it inside `offline()`."""
+    """A head without CPUs, and nodes that are machines of their own.
+
+    Use it inside `offline()`. In its block this process is connected, and its children's `ray.init()` joins.
+    """
 
     def __init__(self, object_store_bytes=100 << 20):
-        self.address = f"{LOOPBACK}:{free_port()}"
         self.nodes = []
+        self._port = free_port()
         self._object_store_bytes = object_store_bytes
         self._stack = contextlib.ExitStack()
-        self._folder = self._stack.enter_context(
-            tempfile.TemporaryDirectory(
-                prefix="ray-", dir="/tmp", ignore_cleanup_errors=True
-            )  # short: sockets
-        )
 
     def __enter__(self):
-        port = self.address.partition(":")[2]
-        head = ["--head", f"--port={port}", "--include-dashboard=false", f"--temp-dir={self._folder}"]
-        with self._stack:
-            self._wait_for(self._start(*head, "--num-cpus=0"))
-            self._stack = self._stack.pop_all()
+        import ray
+
+        settings = {"RAY_ADDRESS": f"{LOOPBACK}:{self._port}", "RAY_AUTH_TOKEN": secrets.token_hex(32)}
+        with self._stack as stack:
+            # A short path, since Ray puts sockets there.
+            folder = tempfile.TemporaryDirectory(prefix="ray-", dir="/tmp", ignore_cleanup_errors=True)
+            self._folder = stack.enter_context(folder)
+            stack.enter_context(mock.patch.dict(os.environ, settings))
+            _forget_ray_token()
+            stack.callback(_forget_ray_token)
+            stack.callback(self._kill_all)
+            head = self._start(
+                num_cpus=0, gcs_server_port=self._port, include_dashboard=False, no_monitor=True
+            )
+            assert head.stdout.readline()
+            ray.init(log_to_driver=False, logging_level="WARNING")
+            stack.callback(ray.shutdown)
+            self._stack = stack.pop_all()
         return self
 
     def __exit__(self, *_):
         self._stack.close()
 
-    def add_nodes(self, *options):
-        """One node for each string of further options to `ray start`. Gives their processes."""
-        started = [self._start(f"--address={self.address}", *more.split()) for more in options]
-        return [self._wait_for(node) for node in started]
+    def add_nodes(self, *sizes):
+        """One node for each dict of num_cpus, num_gpus and resources. Gives their processes."""
+        import ray
 
-    def _start(self, *options):
-        number = len(self.nodes)
-        log = self._stack.enter_context(open(f"{self._folder}/node-{number}.log", "w+"))  # noqa: SIM115
-        command = [
-            *(sys.executable, "-m", "ray.scripts.scripts", "start", "--block", "--disable-usage-stats"),
-            f"--node-ip-address=127.0.0.{number + 1}",
-            f"--object-store-memory={self._object_store_bytes}",
-            *("--min-worker-port=0", "--max-worker-port=0", "--dashboard-agent-listen-port=0"),
-        ]
-        env = fresh_env(
-            PYTHONUNBUFFERED=1,
-            RAY_memory_monitor_refresh_ms=0,  # other programs' memory is not the cluster's
-            RAY_health_check_period_ms=500,
-            RAY_health_check_initial_delay_ms=0,
+        started = [self._start(gcs_address=f"{LOOPBACK}:{self._port}", **size) for size in sizes]
+        ids = {node.stdout.readline().strip() for node in started}
+        assert "" not in ids
+        eventually(lambda: ids <= {node["NodeID"] for node in ray.nodes()}, 60)
+        return started
+
+    def _start(self, **options):
+        defaults = {
+            "node_ip_address": f"127.0.0.{len(self.nodes) + 1}",
+            "temp_dir": self._folder,
+            "raylet_socket_name": f"{self._folder}/raylet-{len(self.nodes)}",
+            "plasma_store_socket_name": f"{self._folder}/plasma-{len(self.nodes)}",
+            "object_store_memory": self._object_store_bytes,
+            "num_gpus": 0,
+            "include_log_monitor": False,
+            "dashboard_agent_listen_port": None,
+            **dict.fromkeys(["min_worker_port", "max_worker_port", "node_manager_port"], 0),
+        }
+        env = {"RAY_health_check_period_ms": 500, "RAY_memory_monitor_refresh_ms": 0}
+        self.nodes.append(
+            start_script(_RAY_NODE, json.dumps(defaults | options), env=env, prefix=NEW_MACHINE)
         )
-        node = subprocess.Popen([*NEW_MACHINE, *command, *options], env=env, stdout=log, stderr=log)
-        self._stack.enter_context(node)
-        self._stack.callback(node.kill)
-        self.nodes.append(node)
-        node.log = log.name
-        return node
+        return self.nodes[-1]
 
-    def _wait_for(self, node):
-        def has_started():
-            with open(node.log) as log:
-                output = log.read()
-            assert node.poll() is None, output
-            return "This command will now block" in output
-
-        eventually(has_started, 120)
-        return node
+    def _kill_all(self):
+        for node in self.nodes:
+            with node:
+                node.kill()

@@ -63,7 +63,7 @@ def test_ctrl_c_ends_a_stalled_transfer_and_close_does_not_wait_for_it(origin, f
     assert far.objects() == 0
     origin("server.close()")
     origin.process.stdin.close()
-    assert origin.process.wait(30) == 0
+    assert origin.process.wait(15) == 0  # gRPC alone would wait 20 s
 
 
 def test_an_origin_that_does_not_answer_fails_within_the_stated_time(origin, far, cable):

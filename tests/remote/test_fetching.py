@@ -92,7 +92,7 @@ def test_an_object_over_4_gib_arrives(machine):
         size=size,
     )
     assert far(
-        "array = get(receive(m)); marks = array[::4099]; len(array), all(marks == np.arange(len(marks)) % 251)",
+        "a = get(receive(m)); len(a), all(a[::4099] == np.arange(len(a[::4099])) % 251)",
         m=message,
     ) == (size, True)
 

@@ -38,7 +38,8 @@ def test_dask_workers_on_another_machine_share_one_copy_and_can_answer_with_refs
             array = data(8 << 20)
             ref = put(array)
             task = pyobjstore.share(lambda values, i: values[i], ref)
-            last = set(client.run(lambda dask_worker, r: setattr(dask_worker, "kept", r) or r.get()[-1], ref).values())
+            keep = lambda handle, dask_worker: setattr(dask_worker, "kept", handle) or handle.get()[-1]
+            last = set(client.run(keep, ref).values())
             last == {array[-1]} and client.gather(client.map(task, range(20))) == list(array[:20])
             """,
             address=address,

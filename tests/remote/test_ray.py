@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import pickle
 import re
 import subprocess
 import sys
@@ -15,7 +14,7 @@ import numpy as np
 import pytest
 
 import pyobjstore
-from pyobjstore import trials
+from pyobjstore import origins, trials
 from tests.remote.machines import RayCluster
 from tests.services import LOOPBACK, free_port, offline
 from tests.support import eventually, fresh_env, run_script
@@ -28,14 +27,10 @@ MIB = 1 << 20
 @pytest.fixture(scope="module")
 def cluster():
     with offline():
-        ray = pytest.importorskip("ray")
-        with RayCluster() as started, mock.patch.dict(os.environ, RAY_ADDRESS=started.address):
-            started.add_nodes('--num-cpus=2 --num-gpus=2 --resources={"first":8}', "--num-cpus=1")
-            ray.init(log_to_driver=False)
-            try:
-                yield started
-            finally:
-                ray.shutdown()
+        pytest.importorskip("ray")
+        with RayCluster() as started:
+            started.add_nodes({"num_cpus": 2, "num_gpus": 2, "resources": {"first": 8}}, {"num_cpus": 1})
+            yield started
 
 
 @pytest.fixture
@@ -96,8 +91,7 @@ def test_data_reaches_each_node_once_and_the_run_leaves_nothing_behind(run, cabl
     assert len({*column(results, "node"), os.readlink("/proc/self/ns/pid")}) == 3
     assert results[5].checkpoint.tolist() == list(range(1, 10))
     assert 16 * MIB < cable.carried < 17 * MIB
-    assert len(pickle.dumps(ref := pyobjstore.put(1))) < 130  # it no longer serves
-    pyobjstore.delete(ref)
+    assert origins.decode(pyobjstore.put(1).token).source is None
     eventually(lambda: pyobjstore.stats().objects <= before)
 
 
@@ -162,7 +156,7 @@ def test_two_experiments_share_the_cluster_and_one_outlasts_the_other(run, backg
 
 
 def test_a_run_waits_for_nodes_and_outlives_their_loss_mid_transfer_and_mid_trial(
-    run, cluster, cable, through_cable, background, tmp_path, capfd
+    run, cluster, cable, through_cable, background, tmp_path, caplog
 ):
     def train(config, data):
         for step in steps(4):
@@ -172,7 +166,7 @@ def test_a_run_waits_for_nodes_and_outlives_their_loss_mid_transfer_and_mid_tria
                 time.sleep(600)
 
     def join():
-        return cluster.add_nodes('--num-cpus=0 --resources={"late":1}')[0]
+        return cluster.add_nodes({"num_cpus": 0, "resources": {"late": 1}})[0]
 
     cable.fail("stall", after=4 * MIB)
     options = {
@@ -182,7 +176,7 @@ def test_a_run_waits_for_nodes_and_outlives_their_loss_mid_transfer_and_mid_tria
     running = background.submit(run, train, [{}], params={"data": np.arange(8.0 * MIB)}, **options)
     with contextlib.ExitStack() as afterwards:
         afterwards.callback(lambda: running.done() or join())
-        eventually(lambda: "Waiting for one to join" in "".join(capfd.readouterr()), 30)
+        eventually(lambda: "Waiting for one to join" in caplog.text, 30)
         node = join()
         assert cable.reached.wait(60)
         node.kill()

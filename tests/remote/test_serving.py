@@ -71,7 +71,8 @@ def test_a_handle_grants_its_own_object_alone_and_nothing_is_unpickled(origin, f
         requests = [*(origins.encode(token).encode() for token in forged), b"", pickle.dumps(Creates())]
         client = flight.connect(f"grpc://{address}")
         calls = [lambda r: client.do_get(flight.Ticket(r)).read_all()] + [
-            lambda r, verb=verb: list(client.do_action((verb, r))) for verb in ("probe", "describe", "open", "redeem")
+            lambda r, verb=verb: list(client.do_action((verb, r)))
+            for verb in ("probe", "describe", "open", "redeem")
         ]
         assert not any(failure(call, origins.encode(granted).encode()) for call in calls)
         (
