@@ -189,7 +189,7 @@ class Seat:
 
     def _fetch_for(self, start: Start) -> None:
         """The inputs are kept for the next trial, which mostly has the same, so they reach a node once."""
-        inputs = [start.recipe, *start.config_refs]
+        inputs = [start.recipe, *start.config_refs, *start.param_refs.values()]
         kept = {ref: ref for ref in self._inputs}
         inputs = [kept.get(ref, ref) for ref in inputs]
         with contextlib.suppress(ObjectNotFoundError):  # a stale Ref is the trial's own failure
