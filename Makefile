@@ -74,7 +74,7 @@ clean: ## Remove the environments and everything built
 	@touch $@
 
 .venv/built .venv-all/built: %/built: %/packages $(C_SOURCES)
-	$(@D)/bin/python -m pip install -q --editable .
+	$(@D)/bin/python -m pip install -qq --editable .
 	@touch $@
 
 .venv/lint-tools: .venv/packages

@@ -62,6 +62,8 @@ def time_cases(interface, condition):
                 ours, peer = calls if case.peer else (calls, None)
                 figures[case.name] = {"ours": samples_of(ours)}
                 if peer and condition in CONDITIONS[:2]:
+                    for _ in range(2):  # LMDB's memory is warm only from its fourth put
+                        peer()
                     figures[case.name]["peer"] = samples_of(peer)
     return figures
 
