@@ -40,8 +40,7 @@ def check_an_op_build():
         "#include <stddef.h>\n#include <pyobjstore.h>\n"
         "void twice(float *x, size_t n) { while (n--) x[n] *= 2; }\n"
     )
-    flags = [f"-I{pyobjstore.get_include()}"]
-    library = ops.load(["op.c"], "void twice(float *x, size_t n);", flags=flags, cache_dir="cache")
+    library = ops.load(["op.c"], "void twice(float *x, size_t n);", cache_dir="cache")
     array = np.arange(4, dtype="float32")
     library.twice(array, array.size)
     assert array.tolist() == [0, 2, 4, 6]
