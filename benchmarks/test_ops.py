@@ -4,6 +4,7 @@ import multiprocessing
 import os
 import shlex
 import statistics
+import sys
 import time
 from pathlib import Path
 
@@ -107,8 +108,6 @@ def test_takeover(bench, tmp_path):
 
 
 def count_processes_started():
-    import sys
-
     started = []
     sys.addaudithook(
         lambda event, _: event in ("subprocess.Popen", "os.fork", "os.system") and started.append(event)
@@ -134,6 +133,8 @@ def torch_load(folder):
 
     from torch.utils import cpp_extension
 
+    # The ninja beside this Python, not a version manager's slow shim for it.
+    os.environ["PATH"] = os.path.dirname(sys.executable) + os.pathsep + os.environ["PATH"]
     # The same function, without torch's headers, so that ninja has as little to check as possible.
     source, build = Path(folder, "scale.cpp"), Path(folder, "torch")
     if not build.exists():

@@ -14,6 +14,7 @@
 #define SPINS_PER_CHECK 32
 #define SLOW_YIELD_NS 500000
 #define STEPS_WITHOUT_YIELD 512
+#define STEPS_PER_SLEEP 64
 #define SLEEP_NS 50000000
 
 static arena_seat *seat_of(const group_rank *self, uint32_t rank) {
@@ -89,9 +90,10 @@ static void relax(void) {
 }
 
 /* Yielding to another rank is several times cheaper than sleeping. But a yield that goes to some other
- * program loses a whole time slice, so after a slow one this rank sleeps instead for a while. */
+ * program loses a whole time slice, so after a slow one this rank sleeps instead for a while.
+ * It also sleeps now and then, as a wake-up is when the kernel moves a process to an idle core. */
 static bool yield(group_rank *self) {
-    if (self->step < self->no_yield_until) return false;
+    if (self->step < self->no_yield_until || self->step % STEPS_PER_SLEEP == 0) return false;
     int64_t start = now_ns();
     sched_yield();
     if (now_ns() - start > SLOW_YIELD_NS) self->no_yield_until = self->step + STEPS_WITHOUT_YIELD;

@@ -5,9 +5,11 @@
 #include <pthread.h>
 
 #include <cstring>
+#include <functional>
 #include <initializer_list>
 #include <memory>
 #include <string>
+#include <utility>
 
 #include "pyobjstore.h"
 #include "tensorflow/c/kernels.h"
@@ -98,7 +100,8 @@ const T &Scalar(TF_OpKernelContext *context, int index, const char *what) {
 
 std::string Text(TF_OpKernelContext *context, int index, const char *what) {
     const TF_TString &text = Scalar<TF_TString>(context, index, what);
-    return {TF_StringGetDataPointer(&text), TF_StringGetSize(&text)};
+    // The inline accessors: TensorFlow 2.18 does not export TF_StringGetSize and its kin.
+    return {TF_TString_GetDataPointer(&text), TF_TString_GetSize(&text)};
 }
 
 // Every op but Raise takes the name first.
@@ -169,9 +172,17 @@ bool TryFromStore(TF_OpKernelContext *context, double seconds) {
     return true;
 }
 
+// The callback is a std::function, and older TensorFlows (2.18) pass one that dies when the kernel
+// returns, where newer ones (2.22) pass one that running it frees. Moving it out suits both.
+std::function<void()> TakeOver(TF_AsyncOpKernelDoneCallback *callback) {
+    auto done = std::exchange(*reinterpret_cast<std::function<void()> *>(callback), [] {});
+    TF_RunAsyncOpKernelDoneCallback(callback);
+    return done;
+}
+
 struct Wait {
     TF_OpKernelContext *context;
-    TF_AsyncOpKernelDoneCallback *done;
+    std::function<void()> done;
     double seconds;
 };
 
@@ -183,12 +194,13 @@ void *WaitForName(void *argument) {
         snprintf(seconds, sizeof seconds, "%g", wait->seconds);
         throw Failure{TF_DEADLINE_EXCEEDED, "no object was named '" + Name(wait->context) + "' within " + seconds + " s"};
     });
-    TF_RunAsyncOpKernelDoneCallback(wait->done);
+    wait->done();
     return nullptr;
 }
 
 // A wait gets a thread of its own: one of TensorFlow's few may be needed to make what it waits for.
-void FromStore(void *, TF_OpKernelContext *context, TF_AsyncOpKernelDoneCallback *done) {
+void FromStore(void *, TF_OpKernelContext *context, TF_AsyncOpKernelDoneCallback *callback) {
+    std::function<void()> done = TakeOver(callback);
     bool is_waiting = false;
     Guard(context, [&] {
         double seconds = Scalar<double>(context, 1, "timeout");
@@ -205,7 +217,7 @@ void FromStore(void *, TF_OpKernelContext *context, TF_AsyncOpKernelDoneCallback
         pthread_detach(thread);
         is_waiting = true;
     });
-    if (!is_waiting) TF_RunAsyncOpKernelDoneCallback(done);
+    if (!is_waiting) done();
 }
 
 template <typename Call>

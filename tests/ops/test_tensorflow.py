@@ -1,8 +1,10 @@
 """The TensorFlow ops."""
 
+import os
 import subprocess
 import sys
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -112,6 +114,27 @@ def test_a_graph_takes_names_as_tensors_and_knows_the_shape(tf, op):
 def test_from_store_waits_for_a_name(tf, op, run, timeout):
     threading.Timer(0.3, pyobjstore.put, [np.ones(2)], {"name": "tf/late"}).start()
     assert run(lambda: op.from_store("tf/late", tf.float64, timeout=timeout)).numpy().tolist() == [1, 1]
+
+
+def test_more_graphs_can_wait_than_tensorflow_has_threads(tf, op):
+    wait = tf.function(lambda: op.from_store("tf/go", tf.int32, timeout=60) + 1, autograph=False)
+    wait = wait.get_concrete_function()
+    count = os.cpu_count() + 2
+    with ThreadPoolExecutor(count) as pool:
+        results = [pool.submit(wait) for _ in range(count)]
+        tf.function(lambda: op.to_store(1, "tf/go"), autograph=False)()
+        assert [int(result.result()) for result in results] == [2] * count
+
+
+def test_stored_tensors_are_constants_to_a_gradient_tape(tf, op, run):
+    weight = tf.Variable(2.0)
+
+    def gradient():
+        with tf.GradientTape() as tape:
+            loss = weight * op.from_store(op.to_store(weight * 3, "tf/factor"), tf.float32)
+        return tape.gradient(loss, weight)
+
+    assert float(run(gradient)) == 6
 
 
 def test_errors_are_tensorflows(tf, op, run):
