@@ -7,6 +7,7 @@
 
 #define TICK_MS 100
 #define REAPS_PER_TICK 64
+#define RELIEF_PAUSE_MS 1000
 #define DECAY_MS 30000
 
 void store_retain(pos_store *store) { atomic_fetch_add_explicit(&store->references, 1, memory_order_relaxed); }
@@ -20,6 +21,35 @@ static bool is_due(int64_t *last, int64_t now, int64_t interval) {
     return true;
 }
 
+static bool trim_step(pos_store *store) { return heap_trim_step(store, HEAP_PAGES) || heap_trim_step(store, HEAP_SLABS); }
+
+/* Others have filled the file system. This is the only I/O inside the lock: a process that cannot
+ * even join has no pins with which to spill outside it. */
+static void relieve_tables(pos_store *store) {
+    store->must_relieve_tables = false;
+    for (uint32_t slot; !trim_step(store);) {
+        /* Warm memory that stays means that the kernel takes none back, so spilling would gain nothing. */
+        shared_record *record = RECORD(store, slot = heap_warm_bytes(store) ? 0 : record_next_to_spill(store));
+        if (slot) COMMIT(record->may_have_file, true);
+        if (!slot || spill_write(store, id_of(store, slot), BYTES_AT(store, record->place), record->size, record->size)) {
+            store->next_relief_ms = os_now_ms() + RELIEF_PAUSE_MS;
+            return;
+        }
+        record_move(store, slot, PLACE_DISK);
+        record_settle(store, slot);
+    }
+}
+
+/* Returns whether another process was waiting. */
+static bool unlock(pos_store *store) {
+    if (store->must_relieve_tables) relieve_tables(store);
+    bool wake = store->must_wake_waiters, contended = lock_release(store);
+    store->must_wake_waiters = false;
+    pthread_mutex_unlock(&store->gate);
+    if (wake) os_futex_wake(&store->header->name_events, INT_MAX);
+    return contended;
+}
+
 static pos_status join(pos_store *store) {
     pos_status status = process_add(store, &store->session, store->pid);
     if (!status && store->inherited_anchor) {
@@ -31,7 +61,7 @@ static pos_status join(pos_store *store) {
 
 static pos_status begin_own_session(pos_store *store) {
     session_note_namespace(store);
-    pos_status status = session_begin(store, &store->session);
+    pos_status status = session_begin(store, &store->session, true);
     int error = status || !store->session.anchor ? 0 : os_set_inherited(store->session.anchor, store->label.page_size, false);
     if (!error) return status;
     session_forget(store, &store->session);
@@ -41,10 +71,12 @@ static pos_status begin_own_session(pos_store *store) {
 pos_status store_enter_to_tidy(pos_store *store, double patience) {
     pthread_mutex_lock(&store->gate);
     pos_status status = store->session.number ? POS_OK : begin_own_session(store);
-    if (!status && !(status = lock_acquire(store, patience, false)) && !store->session.process && (status = join(store)))
-        lock_release(store);
-    if (status) {
+    if (status || (status = lock_acquire(store, patience, false))) {
         pthread_mutex_unlock(&store->gate);
+        return status;
+    }
+    if (!store->session.process && (status = join(store))) {
+        unlock(store);
         return status;
     }
     while (store->deferred_count) {
@@ -53,17 +85,6 @@ pos_status store_enter_to_tidy(pos_store *store, double patience) {
     }
     return POS_OK;
 }
-
-/* Returns whether another process was waiting. */
-static bool unlock(pos_store *store) {
-    bool wake = store->must_wake_waiters, contended = lock_release(store);
-    store->must_wake_waiters = false;
-    pthread_mutex_unlock(&store->gate);
-    if (wake) os_futex_wake(&store->header->name_events, INT_MAX);
-    return contended;
-}
-
-static bool trim_step(pos_store *store) { return heap_trim_step(store, HEAP_PAGES) || heap_trim_step(store, HEAP_SLABS); }
 
 static uint64_t warm_allowance(pos_store *store) {
     uint64_t used = heap_used_bytes(store), ceiling = store->ceiling;
@@ -138,7 +159,7 @@ static void defer(pos_store *store, deferred_drop drop) {
 }
 
 /* Finalizers call this, so it must not hang behind a stopped process. The next call finishes the job. */
-void store_drop_mark(pos_store *store, uint32_t slot, mark_kind kind) {
+void store_drop_mark(pos_store *store, uint32_t slot, use_kind kind) {
     pthread_mutex_lock(&store->gate);
     bool is_last = store->uses[slot][kind] <= 1;
     double patience = store->deferred_count ? 0 : LONG_PATIENCE_SECONDS;

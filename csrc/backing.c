@@ -58,8 +58,13 @@ bool tables_fit(pos_store *store) {
     return names <= COUNT(store, TABLE_BUCKETS);
 }
 
-pos_status fail_no_table_memory(void) {
-    return fail(POS_FULL, "the file system under the store is full, and its index cannot grow: free some room there");
+/* The way out of the lock makes room, unless that has just been tried in vain. */
+pos_status fail_no_table_memory(pos_store *store) {
+    store->must_relieve_tables = os_now_ms() >= store->next_relief_ms;
+    if (store->must_relieve_tables)
+        return fail(POS_NOTICE, "the file system under the store is full: spilling, so that its index can grow");
+    return fail(POS_FULL, "the file system under the store is full, its index cannot grow, and nothing more can be "
+                          "spilled: free some room there");
 }
 
 pos_status table_grow(pos_store *store, table_kind kind, uint64_t count) {
@@ -76,7 +81,7 @@ pos_status table_grow(pos_store *store, table_kind kind, uint64_t count) {
         uint64_t ahead = MIN(count * entry_size + MIN(*backed, TABLE_STEP_MAX), limit * entry_size);
         uint64_t wanted = ROUND_UP(ahead, store->label.page_size);
         if (!backing_reserve(store, store->plan.tables[kind].offset + *backed, wanted - *backed))
-            return fail_no_table_memory();
+            return fail_no_table_memory(store);
         *backed = wanted;
     }
     COMMIT(store->header->tables[kind].count, (uint32_t)count);

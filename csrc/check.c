@@ -20,7 +20,7 @@ static pos_status check_marks(pos_store *store, recount *counts) {
             FOR_EACH_MARK(store, process, kind, slot) {
                 REQUIRE(PROCESS(store, process)->session, "a process that has left still has marks", process);
                 REQUIRE(slot < COUNT(store, TABLE_RECORDS) && RECORD(store, slot)->state != STATE_FREE, "a free record is marked", slot);
-                REQUIRE(process != store->session.process || store->uses[slot][kind], "this process has a mark that it does not use", slot);
+                REQUIRE(process != store->session.process || mark_is_used(store, (uint32_t)slot, kind), "this process has a mark that it does not use", slot);
                 counts[slot].marks[kind]++;
             }
     }
@@ -87,8 +87,8 @@ static pos_status check_record(pos_store *store, uint32_t slot, const recount *c
     REQUIRE(record->name == count->name, "a record has the wrong name", slot);
     REQUIRE(record->tickets == count->tickets && links_from(store, record->first_ticket) == count->tickets, "tickets are miscounted", slot);
     REQUIRE(links_from(store, record->first_child) == count->children, "children are miscounted", slot);
-    REQUIRE(record->list == record_due_list(store, record) && record->tallies == record_due_tallies(record), "a record is misfiled", slot);
-    switch (record->state) {
+    REQUIRE(record->list == record_due_list(store, record) && record->tallies == record_due_tallies(store, record), "a record is misfiled", slot);
+    switch (atomic_load(&record->state)) {
     case STATE_FREE: return POS_OK;
     case STATE_DRAFT: REQUIRE(record->pinners, "a draft has no maker", slot); break;
     case STATE_SEALED:

@@ -10,6 +10,13 @@ static pos_status fail_closed(void) {
     return fail(POS_INVALID, "this draft is closed: it was sealed or discarded, or belongs to the process that this one was forked from");
 }
 
+/* Looks before it locks: in a forked child, the thread that had the lock may be gone. */
+static bool lock_if_open(store_view *draft) {
+    if (draft->draft == DRAFT_NONE) return false;
+    pthread_mutex_lock(&draft->writing);
+    return true;
+}
+
 /* Both need the gate. */
 static void list_draft(store_view *draft) {
     draft->draft = DRAFT_OPEN;
@@ -25,9 +32,10 @@ static void unlist_draft(store_view *draft) {
 
 void draft_abandon_all(pos_store *store) {
     for (store_view *draft; (draft = store->drafts);) {
-        pthread_mutex_init(&draft->writing, NULL);
+        draft->pinned &= draft->pin == USE_VIEW_PIN;
         /* With no way to a copy of its own, the child loses the mapping rather than write to the object. */
-        if (!view_make_private(draft)) os_map(draft->mapping, draft->mapping_size, false, -1, 0);
+        if (!view_make_private(draft) && !os_map(draft->mapping, draft->mapping_size, false, -1, 0))
+            os_forbid_writes(draft->mapping, draft->mapping_size);
         draft->writes_through = false;
         unlist_draft(draft);
     }
@@ -53,7 +61,7 @@ static pos_status start_draft(store_view *draft, uint64_t size, unsigned flags, 
     draft->public.size = draft->target.size = size;
     draft->place = draft->target.extent.offset;
     draft->trims_at_start = store->header->trims;
-    draft->pinned = !mark_take(store, slot, MARK_PIN);
+    draft->pinned = !mark_take(store, slot, USE_CALL_PIN);
     list_draft(draft);
     status = link_children(store, slot, children, count);
     store_leave(store);
@@ -125,7 +133,7 @@ static pos_status write_pieces(store_view *draft, const copy_pieces *pieces) {
 
 pos_status pos_write(pos_view *view, const uint64_t *offsets, char *const *sources, const uint64_t *sizes, size_t count) {
     store_view *draft = (store_view *)view;
-    pthread_mutex_lock(&draft->writing);
+    if (!lock_if_open(draft)) return fail_closed();
     pos_status status = write_pieces(draft, &(copy_pieces){offsets, sources, sizes, count});
     pthread_mutex_unlock(&draft->writing);
     return status;
@@ -139,13 +147,18 @@ static pos_status expose(store_view *draft) {
     /* Under the gate, so that a fork finds the mapping if it inherits it. */
     pthread_mutex_lock(&draft->store->gate);
     draft->writes_through = draft->public.size > POS_SMALL_MAX && view_map(draft, true);
+    if (draft->writes_through) view_keep_pin(draft);
     pthread_mutex_unlock(&draft->store->gate);
-    return draft->writes_through ? POS_OK : view_copy(draft);
+    if (!draft->writes_through) return view_copy(draft);
+    /* With small pages, one call is several times faster than the caller's fault on each. */
+    if (in_memory(draft->place) && (draft->store->huge_pages_refused || !backing_uses_huge_pages(draft->store)))
+        os_populate(draft->public.data, draft->public.size);
+    return POS_OK;
 }
 
 pos_status pos_expose(pos_view *view) {
     store_view *draft = (store_view *)view;
-    pthread_mutex_lock(&draft->writing);
+    if (!lock_if_open(draft)) return fail_closed();
     pos_status status = expose(draft);
     pthread_mutex_unlock(&draft->writing);
     return status;
@@ -174,7 +187,7 @@ static pos_status prepare_name(pos_store *store, const pos_naming *naming, uint3
 static pos_id publish(pos_store *store, uint32_t slot, const pos_naming *naming, uint32_t name) {
     RECORD(store, slot)->version = naming ? naming->version : 0;
     record_leave_draft(store, slot, STATE_SEALED);
-    mark_take(store, slot, MARK_HOLD);
+    mark_take(store, slot, USE_HOLD);
     if (name) name_bind(store, name, slot);
     return id_of(store, slot);
 }
@@ -198,7 +211,7 @@ static pos_id seal(store_view *draft, const pos_naming *naming) {
         note_backed(draft);
         publish(store, slot, naming, name);
         unlist_draft(draft);
-        if (!(draft->pinned = draft->mapping != NULL)) mark_drop(store, slot, MARK_PIN);
+        if (!(draft->pinned = draft->mapping != NULL)) mark_drop(store, slot, draft->pin);
     }
     store_leave(store);
     return status ? status : draft->public.id;
@@ -206,16 +219,15 @@ static pos_id seal(store_view *draft, const pos_naming *naming) {
 
 pos_id pos_seal(pos_view *view, const pos_naming *naming) {
     store_view *draft = (store_view *)view;
-    pthread_mutex_lock(&draft->writing);
+    if (!lock_if_open(draft)) return fail_closed();
     pos_id result = seal(draft, naming);
     pthread_mutex_unlock(&draft->writing);
     return result;
 }
 
 void pos_discard(pos_view *view) {
-    if (!view) return;
     store_view *draft = (store_view *)view;
-    pthread_mutex_lock(&draft->writing);
+    if (!view || !lock_if_open(draft)) return;
     if (draft->draft != DRAFT_NONE) {
         /* Its memory may go to another object only once our mapping no longer shows it. */
         bool detached = !draft->mapping || os_map(draft->mapping, draft->mapping_size, false, -1, 0);

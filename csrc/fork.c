@@ -1,17 +1,20 @@
 /* A child inherits Refs and arrays, and the parent may drop its own the moment fork returns. So the
  * parent gives the child a session, with all its holds and pins, before the fork.
  *
- * If that cannot be done (a stopped process has the lock, no descriptor is left), the parent instead
+ * If that cannot be done (the table of processes is full, a stopped process has the lock), the parent instead
  * keeps what it has now for good, and the child keeps the parent's session alive until it has its own. */
 #include "store.h"
+
+/* Python waits out a busy lock before it forks, where it can say why and be interrupted. */
+#define FORK_PATIENCE_SECONDS 10.0
 
 /* Taken before any gate. */
 static pthread_mutex_t open_stores_lock = PTHREAD_MUTEX_INITIALIZER;
 static pos_store *open_stores;
 
 static bool prepare_child(pos_store *store) {
-    if (!store->session.process || session_begin(store, &store->child_session)) return false;
-    if (!lock_acquire(store, LONG_PATIENCE_SECONDS, true)) {
+    if (!store->session.process || session_begin(store, &store->child_session, false)) return false;
+    if (!lock_acquire(store, FORK_PATIENCE_SECONDS, true)) {
         process_add(store, &store->child_session, 0);
         lock_release(store);
     }
@@ -62,6 +65,9 @@ static void after_fork_in_child(void) {
         set_anchor_inherited(store, false);
         session_note_namespace(store);
         if (store->session.process) PROCESS(store, store->session.process)->pid = store->pid;
+        /* The threads that were inside a call are gone, and the child never had their pins. */
+        for (uint32_t slot = 1; slot < store->used_slot_end; slot++)
+            if (store->uses[slot][USE_CALL_PIN]) store->uses[slot][USE_CALL_PIN] = 0;
         draft_abandon_all(store);
         pthread_mutex_unlock(&store->gate);
     }

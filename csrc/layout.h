@@ -70,7 +70,7 @@ typedef enum {
     LIST_COUNT
 } record_list;
 
-typedef enum { TALLY_SEALED, TALLY_SPILLED, TALLY_STRANDED, TALLY_IDLE, TALLY_COUNT } tally_kind;
+typedef enum { TALLY_SEALED, TALLY_SPILLED, TALLY_STRANDED, TALLY_IDLE_LARGE, TALLY_IDLE_SMALL, TALLY_COUNT } tally_kind;
 
 typedef struct {
     uint64_t generation;

@@ -1,11 +1,11 @@
 /* The public calls that keep objects alive and end them. */
 #include "store.h"
 
-pos_status pos_redeem(pos_store *store, pos_id id, pos_id ticket) {
+pos_id pos_redeem(pos_store *store, pos_id id, pos_id ticket) {
     pos_status status = store_enter(store);
     if (status) return status;
     uint32_t slot = record_find(store, id), index = slot_of(ticket);
-    status = slot ? mark_take(store, slot, MARK_HOLD) : fail_stale();
+    status = slot ? mark_take(store, slot, USE_HOLD) : fail_stale();
     if (!status && index && index < COUNT(store, TABLE_LINKS)) {
         const shared_link *link = LINK(store, index);
         if (link->target == id && !link->parent && make_id(link->generation, index) == ticket) {
@@ -14,14 +14,14 @@ pos_status pos_redeem(pos_store *store, pos_id id, pos_id ticket) {
         }
     }
     store_leave(store);
-    return status;
+    return status ? status : id;
 }
 
-pos_status pos_hold(pos_store *store, pos_id id) { return pos_redeem(store, id, 0); }
+pos_id pos_hold(pos_store *store, pos_id id) { return pos_redeem(store, id, 0); }
 
 void pos_release(pos_store *store, pos_id id) {
     if (id <= 0 || slot_of(id) >= store->label.slot_limit) return;
-    store_drop_mark(store, slot_of(id), MARK_HOLD);
+    store_drop_mark(store, slot_of(id), USE_HOLD);
     store_release(store);
 }
 

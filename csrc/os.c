@@ -4,6 +4,7 @@
 #include <errno.h>
 #include <fcntl.h>
 #include <linux/futex.h>
+#include <poll.h>
 #include <sched.h>
 #include <signal.h>
 #include <stdio.h>
@@ -24,6 +25,9 @@
 #endif
 #ifndef MADV_COLLAPSE
 #define MADV_COLLAPSE 25
+#endif
+#ifndef SYS_pidfd_open
+#define SYS_pidfd_open 434
 #endif
 
 #define ERRNO_OF(call) (TEMP_FAILURE_RETRY(call) < 0 ? errno : 0)
@@ -51,7 +55,16 @@ uint64_t os_pid_namespace(void) {
     return stat("/proc/self/ns/pid", &status) == 0 ? status.st_ino : 0;
 }
 
-bool os_pid_is_gone(int pid) { return pid > 0 && kill(pid, 0) < 0 && errno == ESRCH; }
+bool os_pid_is_gone(int pid) {
+    if (pid <= 0) return false;
+    if (kill(pid, 0) < 0 && errno == ESRCH) return true;
+    /* A zombie still takes signals. */
+    struct pollfd exit = {.fd = (int)syscall(SYS_pidfd_open, pid, 0), .events = POLLIN};
+    if (exit.fd < 0) return false;
+    bool has_exited = poll(&exit, 1, 0) > 0 && exit.revents & POLLIN;
+    close(exit.fd);
+    return has_exited;
+}
 
 uint64_t os_page_size(void) { return (uint64_t)sysconf(_SC_PAGESIZE); }
 
@@ -161,7 +174,12 @@ int os_open_private_folder(const char *path, bool create) {
 }
 
 int os_open_in(int folder, const char *name, int flags) {
-    return descriptor_or_errno(TEMP_FAILURE_RETRY(openat(folder, name, flags | O_CLOEXEC, 0600)));
+    int fd = descriptor_or_errno(TEMP_FAILURE_RETRY(openat(folder, name, flags | O_CLOEXEC, 0600)));
+    if (fd < 0 || fd > STDERR_FILENO) return fd;
+    /* The program runs with a standard stream closed, and its output must not land in our file. */
+    int moved = os_duplicate(fd);
+    close(fd);
+    return moved;
 }
 
 int os_close(int fd) { return close(fd) < 0 && errno != EINTR ? errno : 0; }
@@ -237,6 +255,17 @@ bool os_read_number(const char *path, const char *key, uint64_t *number) {
     return end != line;
 }
 
+uint64_t os_count_lines(const char *path) {
+    char text[8192];
+    uint64_t lines = 0;
+    int fd = os_open_in(AT_FDCWD, path, O_RDONLY);
+    if (fd < 0) return 0;
+    for (long count; (count = TEMP_FAILURE_RETRY(read(fd, text, sizeof text))) > 0;)
+        while (count--) lines += text[count] == '\n';
+    close(fd);
+    return lines;
+}
+
 /* ---- Locks that end with their holder ---- */
 
 int os_lock_file(int fd) { return ERRNO_OF(flock(fd, LOCK_EX | LOCK_NB)); }
@@ -257,17 +286,27 @@ int os_test_byte(int fd, uint64_t byte, bool *locked) {
 
 /* ---- Memory ---- */
 
-void *os_map(void *fixed_address, uint64_t size, bool shared, int fd, uint64_t offset) {
-    int flags = (shared ? MAP_SHARED : MAP_PRIVATE) | MAP_NORESERVE | (fixed_address ? MAP_FIXED : 0) |
-                (fd < 0 ? MAP_ANONYMOUS : 0);
-    void *address = mmap(fixed_address, size, PROT_READ | PROT_WRITE, flags, fd, (off_t)offset);
+static void *map_at(void *address, int placement, uint64_t size, bool shared, int fd, uint64_t offset) {
+    int flags = placement | (shared ? MAP_SHARED : MAP_PRIVATE) | MAP_NORESERVE | (fd < 0 ? MAP_ANONYMOUS : 0);
+    address = mmap(address, size, PROT_READ | PROT_WRITE, flags, fd, (off_t)offset);
     if (address == MAP_FAILED) return NULL;
     if (fd >= 0) madvise(address, size, MADV_DONTDUMP);
     return address;
 }
 
+void *os_map(void *fixed_address, uint64_t size, bool shared, int fd, uint64_t offset) {
+    return map_at(fixed_address, fixed_address ? MAP_FIXED : 0, size, shared, fd, offset);
+}
+
 void *os_map_aligned(uint64_t size, bool shared, int fd, uint64_t offset) {
-    char *room = mmap(NULL, size + HUGE_PAGE, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+    /* The last place is often free again, and asking for it takes one call instead of four. */
+    static _Atomic uintptr_t last_end;
+    uintptr_t end = last_end, span = (size + HUGE_PAGE - 1) & -HUGE_PAGE;
+    char *room = end > span ? map_at((void *)(end - span), 0, size, shared, fd, offset) : NULL;
+    if (room && (uintptr_t)room % HUGE_PAGE == 0) return room;
+    if (room) munmap(room, size);
+
+    room = mmap(NULL, size + HUGE_PAGE, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
     if (room == MAP_FAILED) return NULL;
     uint64_t lead = -(uintptr_t)room % HUGE_PAGE;
     if (!os_map(room + lead, size, shared, fd, offset)) {
@@ -278,6 +317,7 @@ void *os_map_aligned(uint64_t size, bool shared, int fd, uint64_t offset) {
     }
     if (lead) munmap(room, lead);
     munmap(room + lead + size, HUGE_PAGE - lead);
+    last_end = (uintptr_t)room + lead + span;
     return room + lead;
 }
 
@@ -286,6 +326,8 @@ void os_unmap(void *address, uint64_t size) { munmap(address, size); }
 int os_move_mapping(void *from, void *to, uint64_t size) {
     return mremap(from, size, size, MREMAP_MAYMOVE | MREMAP_FIXED, to) == MAP_FAILED ? errno : 0;
 }
+
+void os_forbid_writes(void *address, uint64_t size) { mprotect(address, size, PROT_READ); }
 
 int os_set_inherited(void *address, uint64_t size, bool inherited) {
     return ERRNO_OF(madvise(address, size, inherited ? MADV_DOFORK : MADV_DONTFORK));

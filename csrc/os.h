@@ -49,6 +49,7 @@ int os_punch(int fd, void *mapped, uint64_t offset, uint64_t size);
 uint64_t os_free_space(int fd); /* UINT64_MAX if the file system sets no limit */
 /* The number after `key` at the start of a line; an empty key gives the first number. */
 bool os_read_number(const char *path, const char *key, uint64_t *number);
+uint64_t os_count_lines(const char *path); /* 0 if it cannot be read */
 
 int os_lock_file(int fd);
 void os_unlock_file(int fd);
@@ -60,6 +61,7 @@ void *os_map(void *fixed_address, uint64_t size, bool shared, int fd, uint64_t o
 void *os_map_aligned(uint64_t size, bool shared, int fd, uint64_t offset); /* to a huge page */
 void os_unmap(void *address, uint64_t size);
 int os_move_mapping(void *from, void *to, uint64_t size);
+void os_forbid_writes(void *address, uint64_t size);
 int os_set_inherited(void *address, uint64_t size, bool inherited);
 int os_collapse(void *address, uint64_t size);
 int os_populate(void *address, uint64_t size);

@@ -13,7 +13,7 @@ pos_status mark_reserve(pos_store *store, uint32_t process, uint32_t slot) {
     if (needed <= *backed) return POS_OK;
     needed = ROUND_UP(needed, store->label.page_size);
     if (!backing_reserve(store, store->plan.marks_offset + process * store->plan.marks_stride + *backed, needed - *backed))
-        return fail_no_table_memory();
+        return fail_no_table_memory(store);
     *backed = needed;
     return POS_OK;
 }
@@ -26,18 +26,26 @@ static void set_mark(pos_store *store, uint32_t process, uint32_t slot, mark_kin
     record_settle(store, slot);
 }
 
-pos_status mark_take(pos_store *store, uint32_t slot, mark_kind kind) {
+static mark_kind mark_for(use_kind use) { return use == USE_HOLD ? MARK_HOLD : MARK_PIN; }
+
+bool mark_is_used(pos_store *store, uint32_t slot, mark_kind kind) {
+    return store->uses[slot][kind] || (kind == MARK_PIN && store->uses[slot][USE_CALL_PIN]);
+}
+
+pos_status mark_take(pos_store *store, uint32_t slot, use_kind use) {
     pos_status status = mark_reserve(store, store->session.process, slot);
     if (status) return status;
-    if (kind == MARK_PIN) RECORD(store, slot)->pinned_again = true;
-    else store_retain(store);
+    if (use == USE_HOLD) store_retain(store);
+    else RECORD(store, slot)->pinned_again = true;
     store->used_slot_end = MAX(store->used_slot_end, slot + 1);
-    if (!store->uses[slot][kind]++) set_mark(store, store->session.process, slot, kind, true);
+    if (!mark_is_used(store, slot, mark_for(use))) set_mark(store, store->session.process, slot, mark_for(use), true);
+    store->uses[slot][use]++;
     return POS_OK;
 }
 
-void mark_drop(pos_store *store, uint32_t slot, mark_kind kind) {
-    if (store->uses[slot][kind] && !--store->uses[slot][kind]) set_mark(store, store->session.process, slot, kind, false);
+void mark_drop(pos_store *store, uint32_t slot, use_kind use) {
+    if (store->uses[slot][use] && !--store->uses[slot][use] && !mark_is_used(store, slot, mark_for(use)))
+        set_mark(store, store->session.process, slot, mark_for(use), false);
 }
 
 static uint32_t first_free_entry(pos_store *store) {

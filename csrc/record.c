@@ -51,16 +51,16 @@ record_list record_due_list(pos_store *store, const shared_record *record) {
     return record->state == STATE_ENDED && !record->pinners && record->may_have_file ? LIST_TRASH : LIST_NONE;
 }
 
-unsigned record_due_tallies(const shared_record *record) {
+unsigned record_due_tallies(pos_store *store, const shared_record *record) {
     if (record->state != STATE_SEALED) return 0;
     bool stranded = record->tickets && !record->holders && !record->parents && !is_kept_by_name(record);
     return 1u << TALLY_SEALED | (unsigned)(record->place == PLACE_DISK) << TALLY_SPILLED |
-           (unsigned)stranded << TALLY_STRANDED | (unsigned)is_idle(record) << TALLY_IDLE;
+           (unsigned)stranded << TALLY_STRANDED | (unsigned)is_idle(record) << (in_slab(store, record->place) ? TALLY_IDLE_SMALL : TALLY_IDLE_LARGE);
 }
 
 static void file_record(pos_store *store, uint32_t slot) {
     shared_record *record = RECORD(store, slot);
-    unsigned due = record_due_tallies(record);
+    unsigned due = record_due_tallies(store, record);
     for (unsigned changed = due ^ record->tallies; changed; changed &= changed - 1) {
         int tally = __builtin_ctz(changed);
         uint64_t sign = due >> tally & 1 ? 1 : UINT64_MAX;
@@ -140,6 +140,11 @@ static void settle_one(pos_store *store, uint32_t slot) {
         }
     }
     file_record(store, slot);
+}
+
+uint32_t record_next_to_spill(pos_store *store) {
+    uint32_t large = DERIVED(store)->lists[LIST_IDLE_LARGE].first;
+    return large ? large : DERIVED(store)->lists[LIST_IDLE_SMALL].first;
 }
 
 void record_unsettle(pos_store *store, uint32_t slot) { move_to_list(store, slot, LIST_UNSETTLED); }

@@ -5,6 +5,8 @@
 #define MEASURE_EVERY_MS 50
 #define MEASURE_ALWAYS_FROM (64 * MIB)
 #define NOTICE_EVERY_MS 60000
+#define REAP_EVERY_MS 10
+#define FILE_COST (64 * KIB) /* making a file takes as long as writing this much */
 #define TABLE_MARGIN (2 * MIB) /* left on the store's file system for the index to grow into */
 
 /* How much more memory can be taken without harm; negative if some should be given back. */
@@ -72,7 +74,7 @@ static pos_status spill_and_leave(pos_store *store, uint32_t slot, bool *spilled
     shared_record *record = RECORD(store, slot);
     pos_id id = id_of(store, slot);
     uint64_t size = record->size, place = record->place;
-    pos_status status = mark_take(store, slot, MARK_PIN);
+    pos_status status = mark_take(store, slot, USE_CALL_PIN);
     if (!status) {
         record->pinned_again = false;
         COMMIT(record->may_have_file, true);
@@ -87,23 +89,28 @@ static pos_status spill_and_leave(pos_store *store, uint32_t slot, bool *spilled
         moved = !record->pinned_again && record->pinners == 1;
         if (moved) {
             record_move(store, slot, PLACE_DISK);
-            mark_drop(store, slot, MARK_PIN);
+            mark_drop(store, slot, USE_CALL_PIN);
         }
         store_leave(store);
     }
     if (!moved) {
         spill_remove(store, id);
-        store_drop_mark(store, slot, MARK_PIN);
+        store_drop_mark(store, slot, USE_CALL_PIN);
     }
     return status;
 }
 
-static uint32_t choose_victim(pos_store *store, uint64_t growth) {
+/* Spilling must be able to make the room, at a cost in proportion: else the new object goes to disk. */
+static uint32_t choose_victim(pos_store *store, uint64_t growth, uint64_t budget) {
     const shared_derived *derived = DERIVED(store);
-    uint64_t used = heap_used_bytes(store), ceiling = store->ceiling, idle = derived->tallies[TALLY_IDLE].bytes;
-    /* Spilling is no use if the object would not fit even then, unless the machine is short already. */
-    if (used <= ceiling && used + growth > ceiling + idle) return 0;
-    return derived->lists[LIST_IDLE_LARGE].first ? derived->lists[LIST_IDLE_LARGE].first : derived->lists[LIST_IDLE_SMALL].first;
+    uint64_t used = heap_used_bytes(store), ceiling = store->ceiling, large = derived->tallies[TALLY_IDLE_LARGE].bytes;
+    bool machine_is_short = used > ceiling;
+    if (!budget) return 0;
+    if (machine_is_short || used + growth <= ceiling + large) return record_next_to_spill(store);
+    uint64_t slabs_needed = ((used + growth - ceiling - large - 1) >> SLAB_SHIFT) + 1, slabs = derived->heaps[HEAP_SLABS].used_units;
+    if (slabs_needed > slabs) return 0;
+    uint64_t files = slabs_needed * (derived->tallies[TALLY_IDLE_SMALL].objects / slabs);
+    return files * FILE_COST <= budget ? record_next_to_spill(store) : 0;
 }
 
 static pos_status notice_stranded(pos_store *store, uint32_t victim) {
@@ -132,13 +139,15 @@ pos_status room_make(pos_store *store, uint64_t size, unsigned flags, uint32_t *
         }
         status = take_memory(store, size, flags, slot, extent);
         if (*slot) return POS_OK;
-        if (!reaped) {
+        /* What the dead held is better freed than spilled. */
+        if (!status && !reaped && os_now_ms() >= store->next_reap_ms) {
             process_reap_some(store, PROCESS_LIMIT);
+            store->next_reap_ms = os_now_ms() + REAP_EVERY_MS;
             reaped = true;
             store_leave(store);
             continue;
         }
-        uint32_t victim = !status && disk_has_room && spill_budget ? choose_victim(store, growth) : 0;
+        uint32_t victim = !status && disk_has_room ? choose_victim(store, growth, spill_budget) : 0;
         if (!victim && !status && !(status = record_spare(store, slot))) {
             *extent = (heap_extent){.offset = PLACE_DISK};
             record_begin(store, *slot, size, PLACE_DISK, flags);
@@ -148,7 +157,7 @@ pos_status room_make(pos_store *store, uint64_t size, unsigned flags, uint32_t *
             store_leave(store);
             return status;
         }
-        spill_budget -= MIN(spill_budget, MAX(RECORD(store, victim)->size, 64 * KIB));
+        spill_budget -= MIN(spill_budget, MAX(RECORD(store, victim)->size, FILE_COST));
         if ((status = spill_and_leave(store, victim, &disk_has_room))) return status;
     }
 }

@@ -26,13 +26,13 @@ static void *anchor_lock(pos_store *store, uint32_t number) {
     return anchor;
 }
 
-pos_status session_begin(pos_store *store, store_session *session) {
+pos_status session_begin(pos_store *store, store_session *session, bool may_fail) {
     uint32_t number;
     do number = ++store->header->last_session % UNWATCHED;
     while (!number);
     void *anchor = anchor_lock(store, number);
-    /* A shortage is no reason to go unwatched for life. */
-    if (!anchor && (errno == EMFILE || errno == ENFILE || errno == ENOMEM)) return fail_system(errno, "join the store");
+    /* A shortage is no reason to go unwatched for life, if the caller can try again. */
+    if (!anchor && may_fail && (errno == EMFILE || errno == ENFILE || errno == ENOMEM)) return fail_system(errno, "join the store");
     *session = (store_session){.number = anchor ? number : number | UNWATCHED, .anchor = anchor};
     return POS_OK;
 }
@@ -53,8 +53,7 @@ void session_note_namespace(pos_store *store) {
 bool session_pid_is_gone(pos_store *store, int pid) { return !store->header->spans_namespaces && os_pid_is_gone(pid); }
 
 bool session_is_dead(pos_store *store, uint32_t number, int pid) {
-    if (number & UNWATCHED) return session_pid_is_gone(store, pid);
-    int fd = backing_descriptor(store);
+    int fd = number & UNWATCHED ? -1 : backing_descriptor(store);
     bool locked;
-    return fd >= 0 && !os_test_byte(fd, number, &locked) && !locked;
+    return fd < 0 || os_test_byte(fd, number, &locked) ? session_pid_is_gone(store, pid) : !locked;
 }

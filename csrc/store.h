@@ -32,9 +32,12 @@ typedef struct {
     uint32_t process;
 } store_session;
 
+/* Why this process has a mark. A child inherits the first two, but not a pin that some call needs. */
+typedef enum { USE_HOLD = MARK_HOLD, USE_VIEW_PIN = MARK_PIN, USE_CALL_PIN, USE_KINDS } use_kind;
+
 typedef struct {
     uint32_t slot;
-    mark_kind kind;
+    use_kind kind;
 } deferred_drop;
 
 typedef struct store_view store_view;
@@ -58,13 +61,13 @@ struct pos_store {
     void *inherited_anchor; /* the parent's, while its marks stand in for ours */
     bool backs_a_child;     /* our marks stand in for a child's */
     int pid;
-    uint32_t (*uses)[MARK_KINDS]; /* for each slot, how many holds and pins stand behind our mark */
+    uint32_t (*uses)[USE_KINDS]; /* for each slot, how many holds and pins stand behind our mark */
     uint32_t used_slot_end;
     deferred_drop *deferred;
     size_t deferred_count, deferred_room;
     store_view *drafts;
-    bool must_wake_waiters;
-    int64_t ceiling_measured_ms, next_notice_ms, next_trim_ms;
+    bool must_wake_waiters, must_relieve_tables;
+    int64_t ceiling_measured_ms, next_notice_ms, next_trim_ms, next_reap_ms, next_relief_ms;
 };
 
 #define TABLE(store, kind, type) ((type *)((char *)(store)->header + (store)->plan.tables[kind].offset))
@@ -101,7 +104,7 @@ bool backing_collapse(pos_store *store, uint64_t offset, uint64_t size); /* unlo
 /* Makes a table's first `count` entries safe to touch, and counts them as used. */
 pos_status table_grow(pos_store *store, table_kind kind, uint64_t count);
 bool tables_fit(pos_store *store); /* unlocked */
-pos_status fail_no_table_memory(void);
+pos_status fail_no_table_memory(pos_store *store);
 
 /* heap.c. Offsets and sizes are bytes of the file. */
 typedef struct {
@@ -141,10 +144,11 @@ void record_move(pos_store *store, uint32_t slot, uint64_t place); /* gives up i
 void record_leave_draft(pos_store *store, uint32_t slot, record_state state);
 void record_end(pos_store *store, uint32_t slot);
 void record_settle(pos_store *store, uint32_t slot); /* after any change to it */
+uint32_t record_next_to_spill(pos_store *store);
 void record_unsettle(pos_store *store, uint32_t slot);
 bool record_is_wanted(const shared_record *record);
 record_list record_due_list(pos_store *store, const shared_record *record);
-unsigned record_due_tallies(const shared_record *record);
+unsigned record_due_tallies(pos_store *store, const shared_record *record);
 
 /* link.c */
 pos_status link_add(pos_store *store, pos_id target, pos_id parent, uint32_t position, uint32_t *index);
@@ -165,7 +169,7 @@ void name_announce(pos_store *store);
 pos_status name_validate(const char *text); /* unlocked */
 
 /* session.c (unlocked) */
-pos_status session_begin(pos_store *store, store_session *session);
+pos_status session_begin(pos_store *store, store_session *session, bool may_fail);
 void session_forget(pos_store *store, store_session *session);
 void session_note_namespace(pos_store *store);
 bool session_is_dead(pos_store *store, uint32_t number, int pid);
@@ -178,8 +182,9 @@ void process_remove(pos_store *store, uint32_t process);
 bool process_reap(pos_store *store, uint32_t process); /* if it is dead */
 void process_reap_some(pos_store *store, uint32_t most);
 pos_status mark_reserve(pos_store *store, uint32_t process, uint32_t slot);
-pos_status mark_take(pos_store *store, uint32_t slot, mark_kind kind); /* cannot fail after mark_reserve */
-void mark_drop(pos_store *store, uint32_t slot, mark_kind kind);
+pos_status mark_take(pos_store *store, uint32_t slot, use_kind kind); /* cannot fail after mark_reserve */
+void mark_drop(pos_store *store, uint32_t slot, use_kind kind);
+bool mark_is_used(pos_store *store, uint32_t slot, mark_kind kind); /* by this process */
 uint32_t *mark_count(shared_record *record, mark_kind kind);
 #define FOR_EACH_MARK(store, process, kind, slot)                                                          \
     for (uint32_t word_ = 0; word_ < PROCESS(store, process)->mark_bytes / sizeof(shared_marks); word_++) \
@@ -206,7 +211,7 @@ pos_status spill_open_whole(pos_store *store, pos_id id, uint64_t size, int flag
 pos_status store_enter(pos_store *store);
 pos_status store_enter_to_tidy(pos_store *store, double patience); /* a destroyed store lets it in too */
 void store_leave(pos_store *store);
-void store_drop_mark(pos_store *store, uint32_t slot, mark_kind kind); /* never fails */
+void store_drop_mark(pos_store *store, uint32_t slot, use_kind kind); /* never fails */
 void store_retain(pos_store *store);
 uint64_t store_warm_limit(pos_store *store);
 
@@ -247,12 +252,13 @@ struct store_view {
     pos_store *store;
     uint64_t place;
     bool pinned;
+    use_kind pin;
     void *copy; /* if the data is plain memory of this process */
     char *mapping;
     uint64_t mapping_size, mapping_offset;
 
     /* Drafts only. */
-    draft_state draft;
+    _Atomic draft_state draft;
     bool writes_through; /* the mapping is shared */
     pthread_mutex_t writing;
     copy_target target;
@@ -263,6 +269,7 @@ pos_status view_new(pos_store *store, store_view **view);
 bool view_map(store_view *view, bool shared);
 pos_status view_copy(store_view *view);
 bool view_make_private(store_view *view);
+void view_keep_pin(store_view *view); /* needs the gate; once the caller can reach the data */
 void view_unpin(store_view *view);
 void view_free(store_view *view);
 

@@ -7,16 +7,22 @@
 
 #define COPY_MAX (256 * KIB)
 
-static _Atomic uint64_t mappings, mapping_budget;
+static _Atomic uint64_t mappings;
 
-/* The rest of the program needs mappings too, so past seven eighths of the limit views are copies. */
+/* At the limit even malloc fails, so once the process has seven eighths of it, views are copies.
+ * Counting is slow, so each count allows half of what it found free. */
 static bool may_map(void) {
-    uint64_t limit = 65530;
-    if (!mapping_budget) {
-        os_read_number("/proc/sys/vm/max_map_count", "", &limit);
-        mapping_budget = limit - limit / 8;
-    }
-    return mappings < mapping_budget;
+    static _Atomic uint64_t allowed = 64;
+    static _Atomic int64_t next_count_ms;
+    if (mappings < allowed) return true;
+    if (os_now_ms() < next_count_ms) return false;
+    uint64_t limit = 65530, present = MAX(os_count_lines("/proc/self/maps"), mappings);
+    os_read_number("/proc/sys/vm/max_map_count", "", &limit);
+    limit -= limit / 8;
+    uint64_t more = (limit - MIN(present, limit)) / 2;
+    allowed = mappings + more;
+    if (!more) next_count_ms = os_now_ms() + 1000;
+    return more;
 }
 
 static pos_status read_bytes(pos_store *store, pos_id id, uint64_t place, void *to, uint64_t size) {
@@ -35,6 +41,7 @@ static pos_status read_bytes(pos_store *store, pos_id id, uint64_t place, void *
 pos_status view_new(pos_store *store, store_view **view) {
     if (!(*view = calloc(1, sizeof **view))) return fail_system(ENOMEM, "open an object");
     (*view)->store = store;
+    (*view)->pin = USE_CALL_PIN;
     pthread_mutex_init(&(*view)->writing, NULL);
     store_retain(store);
     return POS_OK;
@@ -88,10 +95,16 @@ bool view_make_private(store_view *view) {
     return true;
 }
 
+void view_keep_pin(store_view *view) {
+    uint32_t *uses = view->store->uses[slot_of(view->public.id)];
+    uses[view->pin]--;
+    uses[view->pin = USE_VIEW_PIN]++;
+}
+
 void view_unpin(store_view *view) {
     bool was_pinned = view->pinned;
     view->pinned = false;
-    if (was_pinned) store_drop_mark(view->store, slot_of(view->public.id), MARK_PIN);
+    if (was_pinned) store_drop_mark(view->store, slot_of(view->public.id), view->pin);
 }
 
 void view_free(store_view *view) {
@@ -111,7 +124,7 @@ static pos_status pin(store_view *view, bool *is_mutable) {
     pos_status status = store_enter(store);
     if (status) return status;
     uint32_t slot = record_find(store, view->public.id);
-    if (!(status = slot ? mark_take(store, slot, MARK_PIN) : fail_stale())) {
+    if (!(status = slot ? mark_take(store, slot, USE_CALL_PIN) : fail_stale())) {
         view->pinned = true;
         view->public.size = RECORD(store, slot)->size;
         view->place = RECORD(store, slot)->place;
@@ -142,9 +155,15 @@ pos_status pos_map(pos_store *store, pos_id id, unsigned flags, pos_view **opene
     pos_status status = view_new(store, &view);
     if (status) return status;
     view->public.id = id;
-    if ((status = open_view(view, flags & POS_MAP_SHARED))) view_free(view);
-    else *opened = &view->public;
-    return status;
+    if ((status = open_view(view, flags & POS_MAP_SHARED))) {
+        view_free(view);
+        return status;
+    }
+    pthread_mutex_lock(&store->gate);
+    if (view->pinned) view_keep_pin(view);
+    pthread_mutex_unlock(&store->gate);
+    *opened = &view->public;
+    return POS_OK;
 }
 
 int pos_read(pos_store *store, pos_id id, char *buffer, uint64_t size) {
@@ -156,11 +175,11 @@ int pos_read(pos_store *store, pos_id id, char *buffer, uint64_t size) {
     bool quick = in_memory(place) && size <= POS_SMALL_MAX;
     if (!slot) status = fail_stale();
     else if (size > RECORD(store, slot)->size) status = fail(POS_INVALID, "the object has fewer than %lu bytes", size);
-    else status = quick ? read_bytes(store, id, place, buffer + start, size) : mark_take(store, slot, MARK_PIN);
+    else status = quick ? read_bytes(store, id, place, buffer + start, size) : mark_take(store, slot, USE_CALL_PIN);
     store_leave(store);
     if (!status && !quick) {
         status = read_bytes(store, id, place, buffer + start, size);
-        store_drop_mark(store, slot, MARK_PIN);
+        store_drop_mark(store, slot, USE_CALL_PIN);
     }
     return status ? status : start;
 }

@@ -36,7 +36,7 @@ typedef struct {
 static uint32_t slot_named(pos_store *store, uint32_t name) { return name ? slot_of(NAME(store, name)->object) : 0; }
 
 static pos_id hold_found(pos_store *store, uint32_t slot, uint64_t *size) {
-    pos_status status = mark_take(store, slot, MARK_HOLD);
+    pos_status status = mark_take(store, slot, USE_HOLD);
     *size = RECORD(store, slot)->size;
     return status ? status : id_of(store, slot);
 }

@@ -7,10 +7,9 @@ if sys.platform != "linux":
         f"pyobjstore runs on Linux only, and this is {sys.platform}. Use a Linux container or WSL 2."
     )
 
-import importlib
 from typing import TYPE_CHECKING, Any
 
-from pyobjstore import _job, limits
+from pyobjstore import _job, _lazy, limits
 from pyobjstore._api import (
     c_library,
     check,
@@ -71,20 +70,65 @@ _LAZY = {
 }
 
 __all__ = [
-    "BuildError", "Draft", "Error", "Executor", "Explanation", "FrameDraft", "Group", "InvalidArgumentError", "NameTakenError",
-    "ObjectInfo", "ObjectNotFoundError", "PackedList", "Pickler", "Ref", "Registry", "ResourceError",
-    "SerializationError", "Serialized", "SharedArray", "Stats", "Store", "StoreError", "StoreFullError",
-    "StoreInfo", "WaitTimeoutError", "WorkerDiedError", "c_library", "check", "create", "delete", "describe",
-    "deserialize", "explain", "find", "get", "get_include", "get_or_put", "job_store", "limits", "load", "names", "put",
-    "register_type", "save", "serialize", "serve", "share", "stats", "stores", "trim", "wait",
-]  # fmt: skip
+    "BuildError",
+    "Draft",
+    "Error",
+    "Executor",
+    "Explanation",
+    "FrameDraft",
+    "Group",
+    "InvalidArgumentError",
+    "NameTakenError",
+    "ObjectInfo",
+    "ObjectNotFoundError",
+    "PackedList",
+    "Pickler",
+    "Ref",
+    "Registry",
+    "ResourceError",
+    "SerializationError",
+    "Serialized",
+    "SharedArray",
+    "Stats",
+    "Store",
+    "StoreError",
+    "StoreFullError",
+    "StoreInfo",
+    "WaitTimeoutError",
+    "WorkerDiedError",
+    "c_library",
+    "check",
+    "create",
+    "delete",
+    "describe",
+    "deserialize",
+    "explain",
+    "find",
+    "get",
+    "get_include",
+    "get_or_put",
+    "job_store",
+    "limits",
+    "load",
+    "names",
+    "put",
+    "register_type",
+    "save",
+    "serialize",
+    "serve",
+    "share",
+    "stats",
+    "stores",
+    "trim",
+    "wait",
+]
 
 if not TYPE_CHECKING:
 
     def __getattr__(name: str) -> Any:
         if name not in _LAZY:
             raise AttributeError(f"module 'pyobjstore' has no attribute {name!r}")
-        value = globals()[name] = getattr(importlib.import_module(f"pyobjstore.{_LAZY[name]}"), name)
+        value = globals()[name] = getattr(_lazy.module(f"pyobjstore.{_LAZY[name]}"), name)
         return value
 
 

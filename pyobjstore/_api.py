@@ -37,8 +37,8 @@ def _open_job() -> Store:
 
 
 def stores(on_error: Callable[[str, Error], None] | None = None) -> list[Store]:
-    """Every store of this user on this machine. One that cannot be opened goes to `on_error`, or is logged."""
-    report = on_error or (lambda name, error: warn(f"cannot open the store {name!r}: {error}"))
+    """This user's stores on this machine. One that cannot be opened goes to `on_error`, or is logged."""
+    report = on_error or (lambda name, error: warn(f"skipping the store {name!r}: {error}"))
     return list(map(_store.wrap, _connection.to_all(report)))
 
 
@@ -61,7 +61,7 @@ def get(key: Any, timeout: float | None = 0, *, readonly: bool = False) -> Any:
     `timeout` is how long to wait for names, in all: 0 fails at once and None waits for ever.
     """
     if type(key) is Ref:
-        return key.get(readonly=readonly)
+        return key._get(readonly, False)
     return (_job or _open_job()).get(key, timeout, readonly=readonly)
 
 

@@ -6,7 +6,9 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from pyobjstore import _native, errors
+import numpy as np
+
+from pyobjstore import _lazy, _native, errors
 
 ffi: Any = _native.ffi
 lib: Any = _native.lib
@@ -54,16 +56,25 @@ def wait(attempt: Callable[[float], int], timeout: float | None) -> int | None:
                 return None
             stall = _Stall()
         elif result == lib.POS_BUSY and late and timeout:
-            raise errors.WaitTimeoutError(f"gave up after {timeout:g} s: {_message()}")
+            raise errors.WaitTimeoutError(f"gave up after {timeout:g} s: {last_message()}")
         else:
             stall.handle(result)
     return result
 
 
-def warn(message: str) -> None:
-    import logging  # a fifth of the import budget, and rarely needed
+def finalized_last(value: object) -> object:
+    """A box for something whose finalizer frees C memory.
 
-    logging.getLogger("pyobjstore").warning("%s", message)
+    The cycle collector finalizes garbage in any order, so a user's __del__ could still use that memory. It
+    cannot see into an array, and so leaves the value alone until the box itself has been freed.
+    """
+    box = np.empty((), object)
+    box[()] = value
+    return box
+
+
+def warn(message: str) -> None:
+    _lazy.module("logging").getLogger("pyobjstore").warning("%s", message)
 
 
 def text(characters: Any) -> str:
@@ -71,7 +82,7 @@ def text(characters: Any) -> str:
     return decoded
 
 
-def _message() -> str:
+def last_message() -> str:
     return text(lib.pos_error_message())
 
 
@@ -83,9 +94,9 @@ class _Stall:
 
     def handle(self, status: int) -> None:
         if status == lib.POS_NOTICE:
-            warn(_message())
+            warn(last_message())
         elif status != lib.POS_BUSY:
-            raise _ERRORS.get(status, errors.StoreError)(_message())
+            raise _ERRORS.get(status, errors.StoreError)(last_message())
         elif time.monotonic() >= self._next_warning:
-            warn(f"still waiting: {_message()}")
+            warn(f"still waiting: {last_message()}")
             self._next_warning = time.monotonic() + _WARNING_INTERVAL

@@ -16,7 +16,7 @@ from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 from pyobjstore import _job, _named, _procfs, _spill_folders, limits
-from pyobjstore._binding import call, ffi, lib
+from pyobjstore._binding import call, ffi, finalized_last, lib
 from pyobjstore.errors import Error, InvalidArgumentError, StoreError
 
 _CAPACITY_MAX = 1 << 44
@@ -43,9 +43,18 @@ class Options(NamedTuple):
     spill_dir: str | os.PathLike[str] | None = None
 
 
-class Connection:
-    handle: Any = None
+class _Leaver:
+    """Leaves the store when it is freed."""
 
+    def __init__(self, handle: Any, claim: _spill_folders.Claim) -> None:
+        self._handle, self._claim = handle, claim
+
+    def __del__(self, close: Callable[[Any], None] = lib.pos_close) -> None:
+        close(self._handle)
+        self._claim.give_up()
+
+
+class Connection:
     def __init__(self, fd: int, identity: Any, name: str, path: str) -> None:
         self.store_id = bytes(identity.id).hex()
         self.capacity: int = identity.capacity
@@ -55,9 +64,9 @@ class Connection:
         self._address: Address | None = None
         opened = ffi.new("pos_store **")
         call(lib.pos_open, fd, _process_limits(), opened)
-        self._mark = _spill_folders.mark_in_use(self.spill_folder, self.store_id)
-        self._mark_status = None if self._mark is None else os.fstat(self._mark)
         self.handle = opened[0]
+        self.claim = _spill_folders.Claim(self.spill_folder, self.store_id, outlives_processes=bool(name))
+        self._leaver = finalized_last(_Leaver(self.handle, self.claim))
 
     @property
     def address(self) -> Address:
@@ -69,31 +78,6 @@ class Connection:
 
     def forget_address(self) -> None:
         self._address = None
-
-    def leave_spill_folder(self) -> bool:
-        """Withdraws this process's claim on the folder. Returns whether the folder should now go."""
-        with contextlib.suppress(OSError):
-            mark, self._mark = self._mark, None
-            # The program may have closed the descriptor, and its number may be another file's by now.
-            if mark is not None and self._mark_status and os.path.samestat(os.fstat(mark), self._mark_status):
-                os.close(mark)
-            if not self.name and os.path.isdir(self.spill_folder):
-                return not _spill_folders.is_in_use(self.spill_folder, self.store_id, _procfs.own_pid())
-        return False
-
-    def __del__(self, close: Callable[[Any], None] = lib.pos_close) -> None:
-        if self.handle is None:
-            return
-        close(self.handle)
-        # At interpreter exit the modules may be gone; the next store then sweeps the folder.
-        with contextlib.suppress(Exception):
-            if self._mark is not None and self.leave_spill_folder() and not self._is_the_jobs():
-                _spill_folders.remove(self.spill_folder)
-
-    def _is_the_jobs(self) -> bool:
-        return any(
-            seen.store_id == self.store_id for seen in _procfs.stores_of(_procfs.own_pid()) if seen.job_key
-        )
 
 
 def to_job() -> Connection:
@@ -134,6 +118,10 @@ def to_named(name: str, options: Options) -> Connection:
     path = _named.path_of(name)
     while (fd := _named.open_existing(path)) is None:
         _named.create(path, lambda new: _format(new, os.urandom(12).hex(), options, os.path.dirname(path)))
+    return _connect_named(fd, name, path)
+
+
+def _connect_named(fd: int, name: str, path: str) -> Connection:
     with _closing(fd):
         try:
             return _connect(fd, name, path)
@@ -167,8 +155,7 @@ def to_all(on_error: Callable[[str, Error], None]) -> Iterator[Connection]:
     for name in _named.names():
         try:
             if (fd := _named.open_existing(path := _named.path_of(name))) is not None:
-                with _closing(fd):
-                    yield _connect(fd, name, path)
+                yield _connect_named(fd, name, path)
         except Error as error:
             on_error(name, error)
     visited = set()
@@ -270,6 +257,13 @@ def _process_limits() -> Any:
     return ffi.new("pos_limits *", fields)
 
 
+def _before_fork() -> None:
+    """C needs each store's lock for the fork. Here a wait for it can be explained, and interrupted."""
+    for connection in list(_connections.values()):
+        with contextlib.suppress(Error):
+            call(lib.pos_session, connection.handle)
+
+
 def _after_fork_in_child() -> None:
     global _connecting
     _connecting = threading.RLock()
@@ -277,24 +271,13 @@ def _after_fork_in_child() -> None:
         connection.forget_address()
 
 
-class _Sweeper:
-    """Removes a folder when the interpreter is torn down, after every exit handler has had its objects."""
-
-    def __init__(self, folder: str) -> None:
-        import shutil
-
-        self._remove = lambda remove=shutil.rmtree: remove(folder, ignore_errors=True)
+class _AfterExitHandlers:
+    """atexit drops its arguments when every handler has run, any of which may still need a spilled object."""
 
     def __del__(self) -> None:
-        self._remove()
+        for connection in list(_connections.values()):
+            connection.claim.give_up(exiting=True)
 
 
-_sweepers: list[_Sweeper] = []
-
-
-@atexit.register
-def _leave_all() -> None:
-    _sweepers.extend(_Sweeper(c.spill_folder) for c in list(_connections.values()) if c.leave_spill_folder())
-
-
-os.register_at_fork(after_in_child=_after_fork_in_child)
+atexit.register(id, _AfterExitHandlers())
+os.register_at_fork(before=_before_fork, after_in_child=_after_fork_in_child)

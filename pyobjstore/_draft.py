@@ -11,7 +11,8 @@ import numpy as np
 from pyobjstore import _frames
 from pyobjstore._binding import call, ffi, lib
 from pyobjstore._connection import Connection
-from pyobjstore._ref import Ref, close_view, memory_of
+from pyobjstore._ref import Ref, acquire
+from pyobjstore._views import View
 from pyobjstore.errors import InvalidArgumentError, StoreError
 
 if TYPE_CHECKING:
@@ -21,7 +22,7 @@ _Self = TypeVar("_Self", bound="FrameDraft")
 
 
 class FrameDraft:
-    """A serialized value being written. As a context manager it is sealed on exit, or discarded on an error."""
+    """A serialized value being written. A `with` block seals it on exit, or discards it on an error."""
 
     def __init__(
         self, connection: Connection, nbytes: int, children: list[int], naming: Any, mutable: bool
@@ -30,10 +31,10 @@ class FrameDraft:
         self._connection = connection
         self._naming = naming
         self._ref: Ref[Any] | None = None
-        opened = ffi.new("pos_view **")
-        self._view = ffi.gc(opened, close_view)
+        view = View(connection)
         flags = lib.POS_MUTABLE if mutable else 0
-        call(lib.pos_create, connection.handle, nbytes, flags, children, len(children), opened)
+        call(lib.pos_create, connection.handle, nbytes, flags, children, len(children), view.slot)
+        self._view: View | None = view
 
     def write(self, offset: int, buffer: Any) -> None:
         self.write_many([offset], [buffer])
@@ -44,14 +45,14 @@ class FrameDraft:
             raise InvalidArgumentError(f"{len(offsets)} offsets were given for {len(buffers)} buffers")
         sources = list(map(ffi.from_buffer, buffers))
         view = self._open_view()
-        call(lib.pos_write, view[0], list(offsets), sources, list(map(len, sources)), len(sources))
+        call(lib.pos_write, view.slot[0], list(offsets), sources, list(map(len, sources)), len(sources))
 
     @property
     def memory(self) -> memoryview:
         """The draft's bytes, for filling in place. What was not written reads as zeros."""
         view = self._open_view()
-        call(lib.pos_expose, view[0])
-        return memory_of(view)
+        call(lib.pos_expose, view.slot[0])
+        return view.memory()
 
     @property
     def ref(self) -> Ref[Any]:
@@ -64,7 +65,7 @@ class FrameDraft:
         if self._ref is None:
             view = self._open_view()
             try:
-                self._ref = Ref(self._connection, call(lib.pos_seal, view[0], self._naming), self.nbytes)
+                self._ref = acquire(self._connection, self.nbytes, lib.pos_seal, view.slot[0], self._naming)
             finally:
                 self.discard()
         return self._ref
@@ -73,9 +74,9 @@ class FrameDraft:
         """Abandons the draft, unless it is sealed."""
         view, self._view = self._view, None
         if view is not None:
-            lib.pos_discard(view[0])
+            lib.pos_discard(view.slot[0])
 
-    def _open_view(self) -> Any:
+    def _open_view(self) -> View:
         if self._view is None:
             raise StoreError(f"this draft is already {'sealed' if self._ref else 'discarded'}")
         return self._view

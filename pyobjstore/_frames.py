@@ -13,10 +13,10 @@ An array's header is [dtype, shape, is Fortran order]. csrc/array.c reads and wr
 from __future__ import annotations
 
 import functools
-import importlib
+import pickle
 import struct
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
 import msgpack
 import numpy as np
@@ -36,6 +36,10 @@ _PREFIX = struct.Struct("<2sBBI")
 _ARRAY_START = _MAGIC + bytes([VERSION, KIND_ARRAY])
 
 
+# Shape, dtype, offset in the frame, and order. A plain tuple, since those unpack fastest.
+ArrayLayout = tuple[tuple[int, ...], "np.dtype[Any]", int, Any]
+
+
 class Handle:
     """The base of Ref. A frame names the handles inside its value by index."""
 
@@ -53,19 +57,11 @@ class FrameWriter(Protocol):
     def memory(self) -> memoryview: ...
 
 
-class ArrayLayout(NamedTuple):
-    """Where and how an array lies in its frame."""
-
-    shape: tuple[int, ...]
-    dtype: np.dtype[Any]
-    offset: int
-    order: Any
-
-
-@functools.cache
-def codecs() -> Any:
-    """The codecs of all other kinds. They are too slow to import at the start, or on each call."""
-    return importlib.import_module("pyobjstore._codecs")
+def remember(cache: dict[Any, Any], key: object, value: object) -> None:
+    """Adds to a bounded cache, for paths so hot that even functools.lru_cache shows."""
+    if len(cache) >= 4096:
+        cache.clear()
+    cache[key] = value
 
 
 def align(size: int) -> int:
@@ -109,8 +105,6 @@ def is_plain_array(value: object) -> bool:
 def array_head(dtype: np.dtype[Any], shape: tuple[int, ...], fortran: bool) -> bytes:
     if is_plain_dtype(dtype):
         return plain_array_head(dtype, shape, fortran)[0]
-    import pickle
-
     return pack_head(KIND_ARRAY, [pickle.dumps(dtype, protocol=5), shape, fortran])
 
 
@@ -119,7 +113,7 @@ def plain_array_head(
     dtype: np.dtype[Any], shape: tuple[int, ...], fortran: bool
 ) -> tuple[bytes, ArrayLayout]:
     head = pack_head(KIND_ARRAY, [dtype.str, shape, fortran])
-    return head, ArrayLayout(shape, dtype, len(head), "F" if fortran else "C")
+    return head, (shape, dtype, len(head), "F" if fortran else "C")
 
 
 def array_layout(frame: bytes | memoryview) -> ArrayLayout | None:
@@ -135,15 +129,13 @@ def _parse_array_head(head: bytes) -> ArrayLayout:
     try:
         described, shape, fortran = header
         if isinstance(described, bytes):
-            import pickle
-
             described = pickle.loads(described)
         dtype = np.dtype(described)
         if dtype.hasobject or not all(type(length) is int and length >= 0 for length in shape):
             raise ValueError(f"dtype {dtype} with shape {shape}")
     except Exception as error:
         raise StoreError(f"this array's header is damaged: {error}") from error
-    return ArrayLayout(tuple(shape), dtype, offset, "F" if fortran else "C")
+    return tuple(shape), dtype, offset, "F" if fortran else "C"
 
 
 def read_array(frame: bytes | memoryview) -> NDArray[Any]:
@@ -151,7 +143,12 @@ def read_array(frame: bytes | memoryview) -> NDArray[Any]:
     layout = array_layout(frame)
     if layout is None:
         raise StoreError(f"this value is not an array: its kind is {unpack_head(frame)[0]}")
+    return array_at(frame, layout)
+
+
+def array_at(frame: bytes | memoryview, layout: ArrayLayout) -> NDArray[Any]:
+    shape, dtype, offset, order = layout
     try:
-        return np.ndarray(layout.shape, layout.dtype, frame, layout.offset, None, layout.order)
+        return np.ndarray(shape, dtype, frame, offset, None, order)
     except (TypeError, ValueError) as error:
         raise StoreError(f"this array is truncated or damaged: {error}") from error

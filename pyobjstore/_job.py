@@ -13,7 +13,7 @@ import time
 from collections.abc import Iterable, Iterator
 from hashlib import blake2b
 
-from pyobjstore import _procfs
+from pyobjstore import _lazy, _procfs
 from pyobjstore._procfs import Sighting
 from pyobjstore.errors import StoreError
 
@@ -135,8 +135,7 @@ def _find_or_found(key: str) -> Sighting:
 @contextlib.contextmanager
 def _election(key: str) -> Iterator[None]:
     """A lock that dies with its holder and leaves no file: an abstract socket name. Nothing listens."""
-    import socket
-
+    socket = _lazy.module("socket")
     deadline = time.monotonic() + _ELECTION_TIMEOUT
     name = f"pyobjstore-{os.geteuid()}-{key}"
     with socket.socket(socket.AF_UNIX) as lock:
@@ -147,7 +146,7 @@ def _election(key: str) -> Iterator[None]:
             except OSError as error:
                 if error.errno != errno.EADDRINUSE or time.monotonic() > deadline:
                     raise StoreError(
-                        f"cannot start the job's store: {error}. `ss -xap | grep {name}` shows what is in the way"
+                        f"cannot start the job's store: {error}. `ss -xap | grep {name}` shows why"
                     ) from error
                 time.sleep(0.002)
         yield

@@ -8,6 +8,7 @@ import re
 import stat
 from collections.abc import Callable
 
+from pyobjstore import _procfs
 from pyobjstore.errors import InvalidArgumentError, StoreError
 
 
@@ -43,7 +44,7 @@ def open_existing(path: str) -> int | None:
             f"cannot open the store {path!r}: {error.strerror}. It must be a regular file of yours; "
             "remove it or choose another name"
         ) from error
-    status = os.fstat(fd)
+    status = os.fstat(fd := _procfs.above_standard_streams(fd))
     if status.st_uid == os.geteuid() and stat.S_ISREG(status.st_mode) and not status.st_mode & 0o077:
         return fd
     os.close(fd)

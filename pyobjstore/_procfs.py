@@ -7,6 +7,7 @@ can open it through a process that has it open.
 from __future__ import annotations
 
 import contextlib
+import fcntl
 import functools
 import os
 from collections.abc import Iterator
@@ -28,7 +29,7 @@ def create_memfd(job_key: str = "") -> Sighting:
     store_id = os.urandom(12).hex()
     fd = os.memfd_create(f"pyobjstore:{store_id}:{job_key}", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
     os.fchmod(fd, 0o600)
-    return Sighting(own_pid(), fd, store_id, job_key)
+    return Sighting(own_pid(), above_standard_streams(fd), store_id, job_key)
 
 
 def look_at(pid: int, fd: int) -> Sighting | None:
@@ -74,9 +75,19 @@ def reopen(seen: Sighting) -> Sighting | None:
         opened = look_at(own_pid(), path_fd)
         if opened is None or opened.store_id != seen.store_id or os.fstat(path_fd).st_uid != os.geteuid():
             return None
-        return opened._replace(fd=os.open(f"/proc/self/fd/{path_fd}", os.O_RDWR | os.O_CLOEXEC))
+        return opened._replace(fd=above_standard_streams(os.open(f"/proc/self/fd/{path_fd}", os.O_RDWR)))
     finally:
         os.close(path_fd)
+
+
+def above_standard_streams(fd: int) -> int:
+    """In a program that runs with a standard stream closed, its output would otherwise land in the store."""
+    if fd > 2:
+        return fd
+    try:
+        return fcntl.fcntl(fd, fcntl.F_DUPFD_CLOEXEC, 3)
+    finally:
+        os.close(fd)
 
 
 def own_pid() -> int:

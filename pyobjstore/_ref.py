@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 import contextlib
-import importlib
 from collections.abc import Callable
+from itertools import starmap
 from typing import TYPE_CHECKING, Any, ClassVar, Generic, TypeVar
 
 import numpy as np
 
-from pyobjstore import _connection, _frames, _token, origins
+from pyobjstore import _connection, _frames, _lazy, _token, origins
 from pyobjstore._binding import call, ffi, lib, retry, text
 from pyobjstore._connection import Connection
+from pyobjstore._views import View
 from pyobjstore.errors import Error, InvalidArgumentError, ObjectNotFoundError
 from pyobjstore.limits import format_size
 
@@ -28,6 +29,10 @@ _CHARS = ffi.typeof("char[]")
 _buffer = ffi.buffer
 _read = lib.pos_read
 _ndarray = np.ndarray
+_NULL = ffi.NULL
+
+# The first 64 bytes of a frame -> the layout of its array
+_short_heads: dict[bytes, _frames.ArrayLayout] = {}
 
 
 class Ref(_frames.Handle, Generic[T_co]):
@@ -68,43 +73,47 @@ class Ref(_frames.Handle, Generic[T_co]):
 
     def get(self, *, readonly: bool = False, shared: bool = False) -> T_co:
         """The value, as the caller's own. With `shared`, a mutable array on the store's own pages."""
-        connection = self._connection or self._resolve()
+        value: T_co = self._get(readonly, shared)
+        return value
+
+    def _get(self, readonly: bool, shared: bool) -> Any:
+        handle = (self._connection or self._resolve()).handle
         size = self.nbytes
-        value: Any
-        if size <= _COPY_MAX and not shared:
-            memory = _allocate(_CHARS, size + 63)
-            start = _read(connection.handle, self._id, memory, size)
-            if start < 0:
-                start = retry(start, _read, connection.handle, self._id, memory, size)
-            if (layout := self._layout) is not None and not readonly:
-                shape, dtype, offset, order = layout
-                value = _ndarray(shape, dtype, _buffer(memory), start + offset, None, order)
-                return value  # type: ignore[no-any-return]
-            frame = memoryview(_buffer(memory))[start : start + size]
-        else:
-            if shared and not self.mutable:
-                raise InvalidArgumentError("shared=True needs an object that was created with mutable=True")
-            frame = self.frame(shared=shared)
-        value = self._decode(frame, readonly)
-        return value  # type: ignore[no-any-return]
+        if shared and not self.mutable:
+            raise InvalidArgumentError("shared=True needs an object that was created with mutable=True")
+        if size > _COPY_MAX or shared:
+            return self._decode(self.frame(shared=shared), readonly)
+        # Small values are bound by the interpreter, so this path calls as little Python as it can.
+        memory = _allocate(_CHARS, size + 63)
+        start = _read(handle, self._id, memory, size)
+        if start < 0:
+            start = retry(start, _read, handle, self._id, memory, size)
+        buffer = _buffer(memory)
+        layout = self._layout or _short_heads.get(buffer[start : start + 64])
+        if layout is None or readonly:
+            return self._decode(memoryview(buffer)[start : start + size], readonly)
+        shape, dtype, offset, order = layout
+        return _ndarray(shape, dtype, buffer, start + offset, None, order)
 
     def _decode(self, frame: memoryview, readonly: bool) -> Any:
         if (layout := _frames.array_layout(frame)) is None:
-            from pyobjstore._codecs import deserialize
-
-            return deserialize(frame, self.refs(), readonly=readonly)
-        array = _frames.read_array(frame)
+            has_refs = lib.pos_children(self._resolve().handle, self._id, _NULL, 0)
+            deserialize = _lazy.module("pyobjstore._codecs").deserialize
+            return deserialize(frame, self.refs() if has_refs else (), readonly=readonly)
+        array = _frames.array_at(frame, layout)
         self._layout = layout
+        if layout[2] == 64:
+            _frames.remember(_short_heads, bytes(frame[:64]), layout)
         if readonly:
             array.flags.writeable = False
         return array
 
     def frame(self, *, shared: bool = False) -> memoryview:
         """The object's serialized form: private and writable, or with `shared` the store's own pages."""
-        opened = ffi.new("pos_view **")
-        view = ffi.gc(opened, close_view)
-        call(lib.pos_map, self._resolve().handle, self._id, lib.POS_MAP_SHARED if shared else 0, opened)
-        return memory_of(view)
+        connection = self._resolve()
+        view = View(connection)
+        call(lib.pos_map, connection.handle, self._id, lib.POS_MAP_SHARED if shared else 0, view.slot)
+        return view.memory()
 
     def refs(self) -> list[Ref[Any]]:
         """The Refs inside the object, in the order by which its frame names them."""
@@ -149,6 +158,12 @@ class Ref(_frames.Handle, Generic[T_co]):
     def from_token(token: str) -> Ref[Any]:
         """The Ref that `token` names. If the object is gone, only `get` says so."""
         return load(token)
+
+    def _take(self, function: Callable[..., int], *args: object) -> int:
+        """Makes a C call that returns a hold, and owns the result."""
+        # After a plain call Python could raise KeyboardInterrupt before it assigned, and lose the hold.
+        (self._id,) = starmap(function, (args,))
+        return self._id
 
     def _describe(self) -> Any:
         info = ffi.new("pos_object_info *")
@@ -237,7 +252,7 @@ class Ref(_frames.Handle, Generic[T_co]):
 
     def __repr__(self) -> str:
         store_id, object_id = self._identity()
-        kind = f"{self._layout.dtype}{list(self._layout.shape)}, " if self._layout else ""
+        kind = f"{self._layout[1]}{list(self._layout[0])}, " if self._layout else ""
         return f"<Ref {store_id[:6]}/{object_id:x}: {kind}{format_size(self.nbytes)}>"
 
     if TYPE_CHECKING:
@@ -257,13 +272,12 @@ def load(token: str) -> Ref[Any]:
     return ref
 
 
-def close_view(view: Any, close: Callable[[Any], None] = lib.pos_view_close) -> None:
-    close(view[0])
-
-
-def memory_of(view: Any) -> memoryview:
-    """A view's bytes. Whatever is built on them keeps the view open."""
-    return memoryview(_buffer(ffi.gc(view[0].data, lambda _, owner=view: None), view[0].size))
+def acquire(connection: Connection, nbytes: int, function: Callable[..., int], *args: object) -> Ref[Any]:
+    """The Ref for the hold that a C call returns."""
+    ref: Ref[Any] = Ref(connection, 0, nbytes)
+    if ref._take(function, *args) < 0:
+        retry(ref._id, ref._take, function, *args)
+    return ref
 
 
 def _unheld(token: _token.Token) -> Ref[Any]:
@@ -278,14 +292,12 @@ def _hold(token: _token.Token) -> Ref[Any] | None:
     connection = _connection.to_address(token.address) if is_worth_a_search else None
     if connection is None:
         return None
-    call(lib.pos_redeem, connection.handle, token.object_id, token.ticket)
-    return Ref(connection, token.object_id, token.nbytes)
+    return acquire(connection, token.nbytes, lib.pos_redeem, connection.handle, token.object_id, token.ticket)
 
 
 def _hold_child(connection: Connection, object_id: int) -> Ref[Any]:
     try:
-        call(lib.pos_hold, connection.handle, object_id)
-        ref: Ref[Any] = Ref(connection, object_id, 0)
+        ref = acquire(connection, 0, lib.pos_hold, connection.handle, object_id)
         info = ref._describe()
     except ObjectNotFoundError:
         return _unheld(_token.Token(connection.address, object_id, 0))
@@ -297,7 +309,7 @@ def _hold_child(connection: Connection, object_id: int) -> Ref[Any]:
 
 def _remote() -> Any:
     """The one way up from the store to the network code, which is loaded only when it is needed."""
-    return importlib.import_module("pyobjstore.remote")
+    return _lazy.module("pyobjstore.remote")
 
 
 def _explain_missing_store(token: _token.Token) -> str:

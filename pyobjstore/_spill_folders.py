@@ -14,7 +14,7 @@ import struct
 import zlib
 from collections.abc import Callable, Container
 
-from pyobjstore import _procfs, limits
+from pyobjstore import _lazy, _procfs, limits
 from pyobjstore.errors import InvalidArgumentError
 
 _FLOCK = struct.Struct("hhqqi4x")
@@ -53,15 +53,31 @@ def place_of(directory: str) -> str:
     return f"{zlib.crc32(f'{status.st_dev}:{status.st_ino}'.encode()):08x}"
 
 
-def mark_in_use(folder: str, store_id: str) -> int | None:
-    """Tells sweepers that cannot see this process that the store lives, until the descriptor is closed."""
-    try:
-        fd = os.open(os.path.dirname(folder), os.O_RDONLY | os.O_DIRECTORY | os.O_CLOEXEC)
-    except OSError:
-        return None
-    with contextlib.suppress(OSError):
-        fcntl.fcntl(fd, fcntl.F_OFD_SETLK, _byte_lock(fcntl.F_RDLCK, store_id))
-    return fd
+class Claim:
+    """Tells sweepers, even those that cannot see this process, that a store lives."""
+
+    def __init__(self, folder: str, store_id: str, outlives_processes: bool) -> None:
+        self._folder, self._store_id, self._outlives_processes = folder, store_id, outlives_processes
+        self._is_held = True
+        self._fd = None
+        with contextlib.suppress(OSError):
+            self._fd = _procfs.above_standard_streams(os.open(os.path.dirname(folder), os.O_DIRECTORY))
+            self._status = os.fstat(self._fd)
+            fcntl.fcntl(self._fd, fcntl.F_OFD_SETLK, _byte_lock(fcntl.F_RDLCK, store_id))
+
+    def give_up(self, exiting: bool = False) -> None:
+        """Also removes the folder if the store ends with this process's use of it."""
+        if not self._is_held:
+            return
+        self._is_held = False
+        with contextlib.suppress(OSError):
+            # The program may have closed the descriptor, and its number may be another file's by now.
+            if self._fd is not None and os.path.samestat(os.fstat(self._fd), self._status):
+                os.close(self._fd)
+        if not self._outlives_processes and os.path.isdir(self._folder):
+            with contextlib.suppress(OSError):
+                if not _is_in_use(self._folder, self._store_id, _procfs.own_pid() if exiting else 0):
+                    remove(self._folder)
 
 
 def sweep(base: str, named_place: Callable[[], tuple[str, Container[str]]]) -> None:
@@ -78,17 +94,15 @@ def sweep(base: str, named_place: Callable[[], tuple[str, Container[str]]]) -> N
                 continue
             host, boot, store_id, place = match.groups()
             ended_by_reboot = boot != _procfs.boot_id() and host == _host()
-            if place == "job":
-                ended = ended_by_reboot or (boot == _procfs.boot_id() and not is_in_use(folder, store_id))
-            else:
+            ended = ended_by_reboot or (boot == _procfs.boot_id() and not _is_in_use(folder, store_id))
+            if ended and place != "job":
                 our_place, named_ids = named_place()
-                is_ours = ended_by_reboot or (boot == _procfs.boot_id() and place == our_place)
-                ended = is_ours and store_id not in named_ids
+                ended = (ended_by_reboot or place == our_place) and store_id not in named_ids
             if ended:
                 remove(folder)
 
 
-def is_in_use(folder: str, store_id: str, ignoring_pid: int = 0) -> bool:
+def _is_in_use(folder: str, store_id: str, ignoring_pid: int = 0) -> bool:
     fd = os.open(os.path.dirname(folder), os.O_RDONLY | os.O_DIRECTORY | os.O_CLOEXEC)
     try:
         answer = fcntl.fcntl(fd, fcntl.F_OFD_GETLK, _byte_lock(fcntl.F_WRLCK, store_id))
@@ -104,9 +118,7 @@ def is_in_use(folder: str, store_id: str, ignoring_pid: int = 0) -> bool:
 
 
 def remove(folder: str) -> None:
-    import shutil
-
-    shutil.rmtree(folder, ignore_errors=True)
+    _lazy.module("shutil").rmtree(folder, ignore_errors=True)
 
 
 def _byte_lock(kind: int, store_id: str) -> bytes:

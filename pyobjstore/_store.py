@@ -7,15 +7,16 @@ import os
 import threading
 import time
 from collections.abc import Callable, Iterable, Sequence
+from itertools import starmap
 from typing import TYPE_CHECKING, Any, TypeVar, overload
 
 import numpy as np
 
-from pyobjstore import _arguments, _binding, _connection, _frames, _info, _spill_folders
+from pyobjstore import _arguments, _binding, _connection, _frames, _info, _lazy, _spill_folders
 from pyobjstore._binding import call, ffi, lib, retry
 from pyobjstore._connection import Connection
 from pyobjstore._draft import Draft, FrameDraft
-from pyobjstore._ref import Ref
+from pyobjstore._ref import Ref, acquire
 from pyobjstore.errors import (
     InvalidArgumentError,
     NameTakenError,
@@ -34,17 +35,15 @@ _Draft = TypeVar("_Draft", bound=FrameDraft)
 _OWN_PREFIX = ".pyobjstore/"
 # Below this, one more copy costs less than asking numpy for a pointer.
 _VIA_BYTES_MAX = 2048
-# Above this, a put is long enough for Ctrl-C to land in it, so a draft owns the object until it has a Ref.
-_ONE_CALL_MAX = 16 << 20
 _SMALL_MAX: int = lib.POS_SMALL_MAX
 _NO_OBJECT = 1  # an id of generation 0, which no object ever has
 
 _NULL = ffi.NULL
+_SIZE_SLOT = ffi.typeof("uint64_t *")
 _put = lib.pos_put
 _ndarray = np.ndarray
 _from_buffer = ffi.from_buffer
 
-_KNOWN_FORMS_MAX = 4096
 # (dtype, shape) -> dtype, head, head size, data size, layout
 _known_forms: dict[tuple[object, object], tuple[object, bytes, int, int, _frames.ArrayLayout]] = {}
 
@@ -77,7 +76,7 @@ class Store:
         if name is None and not replace:
             return self._put(value, _NULL)
         naming = _arguments.naming(name, replace)
-        if not replace and getattr(value, "nbytes", 0) != 0:
+        if not replace and type(value) is _ndarray and value.nbytes > _SMALL_MAX:
             self._refuse_taken(name)
         return self._put(value, naming)
 
@@ -99,28 +98,24 @@ class Store:
             # numpy will not export dates, or Fortran order, as plain bytes.
             awkward = fortran or dtype.kind in "Mm"
             body = _from_buffer(value.ravel("K").view("u1") if awkward else value)
-            if size > _ONE_CALL_MAX:
-                with FrameDraft(connection, head_size + size, [], naming, False) as draft:
-                    draft.write_many([0, head_size], [head, ffi.buffer(body)])
-                return draft.ref
             if not awkward:
-                if len(_known_forms) >= _KNOWN_FORMS_MAX:
-                    _known_forms.clear()
-                _known_forms[dtype, value.shape] = dtype, head, head_size, size, layout
+                _frames.remember(_known_forms, (dtype, value.shape), (dtype, head, head_size, size, layout))
         else:
             return self._put_serialized(connection, value, naming)
-        result = _put(connection.handle, head, head_size, body, size, naming)
-        if result < 0:
-            result = retry(result, _put, connection.handle, head, head_size, body, size, naming)
-        return Ref(connection, result, head_size + size, layout)
+        ref: Ref[Any] = Ref(connection, 0, head_size + size, layout)
+        arguments = connection.handle, head, head_size, body, size, naming
+        (ref._id,) = starmap(_put, (arguments,))  # Ref._take, written out
+        if ref._id < 0:
+            retry(ref._id, ref._take, _put, *arguments)
+        return ref
 
     def _put_serialized(self, connection: Connection, value: Any, naming: Any) -> Ref[Any]:
-        codecs = _frames.codecs()
+        codecs = _lazy.module("pyobjstore._codecs")
         serialized = value if isinstance(value, codecs.Serialized) else codecs.serialize(value, put=self.put)
         size = serialized.nbytes
         if size <= _SMALL_MAX and not serialized.refs:
-            return Ref(
-                connection, call(_put, connection.handle, serialized.tobytes(), size, _NULL, 0, naming), size
+            return acquire(
+                connection, size, _put, connection.handle, serialized.tobytes(), size, _NULL, 0, naming
             )
         with self._draft(FrameDraft, size, serialized.refs, naming, False) as draft:
             serialized.write_to(draft)
@@ -142,9 +137,9 @@ class Store:
         if self._connection is None:
             self._open()
         if isinstance(key, Ref):
-            return key.get(readonly=readonly)
+            return key._get(readonly, False)
         if isinstance(key, str):
-            return self.find(key, timeout).get(readonly=readonly)
+            return self.find(key, timeout)._get(readonly, False)
         if not isinstance(key, (list, tuple)):
             raise InvalidArgumentError(f"get takes a Ref, a name or a list of them, not {type(key).__name__}")
         started = time.monotonic()
@@ -158,14 +153,13 @@ class Store:
         """The Ref of the object that has this name now."""
         connection = self._open()
         encoded = _arguments.encode_name(name)
-        size = ffi.new("uint64_t *")
-        found = lib.pos_find(connection.handle, encoded, 0, size)
-        if found < 0:
-            found = _binding.wait(
-                lambda seconds: lib.pos_find(connection.handle, encoded, seconds, size), timeout
-            )
-        if found is not None:
-            return Ref(connection, found, size[0])
+        size = ffi.new(_SIZE_SLOT)
+        ref: Ref[Any] = Ref(connection, 0, 0)
+        if ref._take(lib.pos_find, connection.handle, encoded, 0, size) > 0 or _binding.wait(
+            lambda seconds: ref._take(lib.pos_find, connection.handle, encoded, seconds, size), timeout
+        ):
+            ref.nbytes = size[0]
+            return ref
         if timeout:
             raise WaitTimeoutError(f"no object was named {name!r} within {timeout:.3g} s")
         raise ObjectNotFoundError(
@@ -196,7 +190,8 @@ class Store:
         if outcome is None:
             missing = sorted(set(distinct).difference(ready))
             raise WaitTimeoutError(
-                f"only {len(ready)} of the {count} names wanted existed after {timeout:g} s; missing: {missing[:10]}"
+                f"only {len(ready)} of the {count} names wanted existed after {timeout:g} s; "
+                f"missing: {missing[:10]}"
             )
         return ready
 
@@ -215,26 +210,29 @@ class Store:
             raise InvalidArgumentError(
                 f"the loader of {name!r} asks for {name!r} itself, and would wait for ever"
             )
-        size = ffi.new("uint64_t *")
-        found = -1
+        size = ffi.new(_SIZE_SLOT)
+        # Its id becomes 0 if this caller is the one to load.
+        ref: Ref[T] = Ref(connection, -1, 0)
 
-        def claim(seconds: float) -> int:
-            nonlocal found
-            found = lib.pos_claim(connection.handle, encoded, digest, seconds, size)
-            return found
+        def attempt(seconds: float) -> int:
+            return ref._take(lib.pos_claim, connection.handle, encoded, digest, seconds, size)
 
         try:
-            if _binding.wait(claim, timeout) is None:
-                raise WaitTimeoutError(f"another caller was still loading {name!r} after {timeout:g} s")
-            if found:
-                return Ref(connection, found, size[0])
+            if _binding.wait(attempt, timeout) is None:
+                raise WaitTimeoutError(f"gave up after {timeout:g} s: {_binding.last_message()}")
+            if ref._id:
+                ref.nbytes = size[0]
+                return ref
             _loading.add(loader)
             return self._put(load(), _arguments.naming(name, True, digest))
         finally:
-            if found == 0:
-                _loading.discard(loader)
-                with contextlib.suppress(StoreError):
-                    call(lib.pos_unclaim, connection.handle, encoded)
+            if ref._id == 0:
+                # The C call comes first, so that not even Ctrl-C can come between here and it.
+                try:
+                    status = lib.pos_unclaim(connection.handle, encoded)
+                finally:
+                    _loading.discard(loader)
+                retry(status, lib.pos_unclaim, connection.handle, encoded)
 
     def create(
         self,
@@ -389,8 +387,8 @@ class Store:
                 pending += missing
             elif source.mutable:
                 raise InvalidArgumentError(
-                    "a SharedArray cannot go into another store, where it would no longer be shared: put a copy of "
-                    "its array instead"
+                    "a SharedArray cannot go into another store, where it would no longer be shared: "
+                    "put a copy of its array instead"
                 )
             else:
                 ids = [copy._id if (copy := copies[child]) else _NO_OBJECT for child in source.refs()]

@@ -108,12 +108,12 @@ pos_status pos_array_parse(void *frame, uint64_t frame_size, pos_array *array);
 
 /* ---- Lifetime ---- */
 
-pos_status pos_hold(pos_store *store, pos_id id);
-void pos_release(pos_store *store, pos_id id);
+pos_id pos_hold(pos_store *store, pos_id id); /* returns `id` */
+void pos_release(pos_store *store, pos_id id); /* ignores a status or 0 */
 /* A ticket keeps an object alive, whatever process dies, until it is redeemed. */
 pos_id pos_ticket(pos_store *store, pos_id id);
 /* Takes a hold, and uses the ticket up if nobody has yet. */
-pos_status pos_redeem(pos_store *store, pos_id id, pos_id ticket);
+pos_id pos_redeem(pos_store *store, pos_id id, pos_id ticket);
 /* Ends the object for everyone. Views of it stay valid. */
 pos_status pos_delete(pos_store *store, pos_id id);
 

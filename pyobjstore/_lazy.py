@@ -1,0 +1,41 @@
+"""Imports that wait until they are needed, and that a fork never interrupts.
+
+A child forked while another thread is importing a module inherits that module's lock, held for ever.
+"""
+
+import functools
+import importlib
+import os
+import threading
+from typing import Any
+
+# An import in one thread may itself be waiting for a module that the forking thread is importing.
+_FORK_PATIENCE = 10.0
+
+_importing = threading.RLock()
+_forking = threading.local()
+
+
+@functools.cache
+def module(name: str) -> Any:
+    with _importing:
+        return importlib.import_module(name)
+
+
+def _before_fork() -> None:
+    _forking.has_lock = _importing.acquire(timeout=_FORK_PATIENCE)
+
+
+def _after_fork_in_parent() -> None:
+    if _forking.has_lock:
+        _importing.release()
+
+
+def _after_fork_in_child() -> None:
+    global _importing
+    _importing = threading.RLock()
+
+
+os.register_at_fork(
+    before=_before_fork, after_in_parent=_after_fork_in_parent, after_in_child=_after_fork_in_child
+)

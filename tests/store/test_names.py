@@ -1,0 +1,173 @@
+import signal
+import threading
+import time
+from pathlib import Path
+
+import pytest
+
+import pyobjstore
+from tests.store.helpers import ask, kill
+from tests.support import run_script, start_script
+
+
+def test_a_named_object_lives_until_it_is_deleted(store):
+    store.put([1], "données/数 b")
+    assert store.names() == ["données/数 b"]
+    assert store.get(["données/数 b", store.find("données/数 b")]) == [[1], [1]]
+    store.delete("données/数 b")
+    assert (store.names(), store.stats().objects) == ([], 0)
+    with pytest.raises(KeyError, match="no object is named"):
+        store.get("données/数 b")
+
+
+def test_a_taken_name_raises_and_replace_leaves_old_refs_working(store):
+    old = store.put(1, "x")
+    with pytest.raises(pyobjstore.NameTakenError, match="replace=True"):
+        store.put(2, "x")
+    store.put(3, "x", replace=True)
+    assert (old.get(), store.get("x")) == (1, 3)
+    del old
+    assert store.stats().objects == 1
+
+
+def test_a_reader_never_finds_a_replaced_name_missing(store):
+    store.put(0, "x")
+    writer = threading.Thread(target=lambda: [store.put(n, "x", replace=True) and None for n in range(3000)])
+    writer.start()
+    seen = []
+    while writer.is_alive():
+        seen.append(store.get("x"))
+    assert seen == sorted(seen)
+
+
+def test_many_names(store):
+    names = [f"name {n}" for n in range(5000)]
+    for name in names:
+        store.put(name, name)
+    for name in names[::2]:
+        store.delete(name)
+    assert store.names() == sorted(names[1::2])
+    assert store.get(names[1::2]) == names[1::2]
+
+
+def test_get_and_wait_wake_when_another_process_puts(store_name):
+    store = pyobjstore.Store(store_name)
+    code = """
+        import sys, time, pyobjstore
+        store = pyobjstore.Store(sys.argv[1])
+        for name in "abc":
+            time.sleep(0.1)
+            store.put(name.upper(), name)
+    """
+    with start_script(code, store_name):
+        assert store.get("a", timeout=None) == "A"
+        assert store.wait(["never", "c", "b"], count=2, timeout=60) == ["c", "b"]
+
+
+def test_waits_end_at_their_timeout(store):
+    store.put(1, "here")
+    started = time.monotonic()
+    with pytest.raises(TimeoutError, match="'absent'"):
+        store.get(["here", "absent"], timeout=0.2)
+    with pytest.raises(pyobjstore.WaitTimeoutError, match=r"1 of the 2.*absent"):
+        store.wait(["here", "absent"], count=2, timeout=0.2)
+    assert time.monotonic() - started >= 0.4
+    assert store.wait(["absent"], count=0) == []
+
+
+@pytest.mark.parametrize("wait", ["get('x', timeout=None)", "wait(['x'])", "get_or_put('x', int)"])
+def test_ctrl_c_ends_a_wait(wait):
+    code = f"""
+        import threading, time, pyobjstore
+        loading = threading.Event()
+        load = lambda: (loading.set(), time.sleep(100))
+        threading.Thread(target=pyobjstore.get_or_put, args=("x", load), daemon=True).start()
+        loading.wait()
+        try:
+            print(flush=True)
+            pyobjstore.{wait}
+        except KeyboardInterrupt:
+            print("interrupted")
+    """
+    with start_script(code) as process:
+        process.stdout.readline()
+        time.sleep(0.1)
+        process.send_signal(signal.SIGINT)
+        assert process.communicate(timeout=10)[0] == "interrupted\n"
+
+
+def test_of_racing_processes_one_loads():
+    output = run_script("""
+        import multiprocessing, os, time, pyobjstore
+        def load():
+            print("loaded", flush=True)
+            time.sleep(0.3)
+            return os.getpid()
+        def work(_):
+            return pyobjstore.get_or_put("data", load).get()
+        with multiprocessing.get_context("fork").Pool(6) as pool:
+            assert len(set(pool.map(work, range(6), 1))) == 1
+    """)
+    assert output == "loaded\n"
+
+
+def test_only_a_different_version_loads_again(store):
+    versions = [None, None, 1, 1, "1", {"a": Path("x"), "b": {1, 2}}, {"b": {2, 1}, "a": Path("x")}]
+    loads = iter(range(100))
+    assert [store.get_or_put("x", lambda: next(loads), v).get() for v in versions] == [0, 0, 1, 1, 2, 3, 3]
+    assert store.stats().objects == 1
+
+
+@pytest.mark.parametrize("fate", ["raises", "dies"])
+def test_a_waiter_takes_over_from_a_failed_loader(store_name, fate):
+    store = pyobjstore.Store(store_name)
+    code = """
+        import sys, pyobjstore
+        def load():
+            print(flush=True)
+            raise ValueError(input())
+        try:
+            pyobjstore.Store(sys.argv[1]).get_or_put("x", load)
+        except ValueError:
+            print(flush=True)
+            input()
+    """
+    loader = start_script(code, store_name)
+    loader.stdout.readline()
+    with pytest.raises(pyobjstore.WaitTimeoutError, match=f"process {loader.pid} is still loading 'x'"):
+        store.get_or_put("x", lambda: "too early", timeout=0.1)
+    ending = threading.Timer(0.2, ask if fate == "raises" else lambda process: process.kill(), [loader])
+    ending.start()
+    assert store.get_or_put("x", lambda: "mine", timeout=30).get() == "mine"
+    ending.join()
+    kill(loader)
+
+
+def test_a_loader_that_asks_for_itself_is_told_so(store):
+    with pytest.raises(pyobjstore.InvalidArgumentError, match="itself"):
+        store.get_or_put("x", lambda: store.get_or_put("x", int))
+    assert store.get_or_put("x", int).get() == 0
+
+
+def test_ctrl_c_at_any_moment_leaves_no_object_and_no_claim():
+    run_script("""
+        import pickle, signal, numpy as np, pyobjstore
+        array = np.ones(1 << 20)
+        pyobjstore.put(0, "named")
+        def interrupt(signal_number, frame):
+            # Python ignores an exception inside a finalizer, and with it the rest of that finalizer.
+            if frame.f_code.co_name not in ("__del__", "close", "<lambda>"):
+                raise KeyboardInterrupt
+            signal.setitimer(signal.ITIMER_REAL, 1e-4)
+        signal.signal(signal.SIGALRM, interrupt)
+        for round in range(100):
+            try:
+                signal.setitimer(signal.ITIMER_REAL, 1e-3 + round * 1e-5)
+                while True:
+                    pyobjstore.put(array)
+                    pyobjstore.get_or_put("named", int, round)
+            except KeyboardInterrupt:
+                pass
+        pyobjstore.get_or_put("named", int, "last", timeout=5)
+        assert pyobjstore.stats().objects == 1, pyobjstore.job_store().objects()
+    """)

@@ -1,0 +1,159 @@
+import gc
+import threading
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from hypothesis.extra import numpy as hnp
+
+import pyobjstore
+from tests.store.helpers import MIB, SIZES, pattern
+from tests.support import run_script
+
+
+@pytest.mark.parametrize("size", [0, 1, 63, 16320, 16321, 256 * 1024, *SIZES])
+def test_an_array_comes_back_equal_aligned_and_writable(store, size):
+    array = pattern(size)
+    ref = store.put(array, "data")
+    for value in (store.get(ref), ref.get(), pyobjstore.get(ref), store.get("data")):
+        assert np.array_equal(value, array)
+        assert value.flags.writeable
+        assert value.ctypes.data % 64 == 0
+    assert size <= ref.nbytes <= size + 128
+
+
+@settings(max_examples=150)
+@given(hnp.arrays(hnp.scalar_dtypes(), hnp.array_shapes(min_dims=0, min_side=0)), st.booleans())
+def test_dtype_shape_and_order_survive(array, fortran):
+    array = np.array(array, order="F" if fortran else "C")
+    for _ in range(2):  # the second put takes the cached path
+        value = pyobjstore.get(pyobjstore.put(array))
+        assert (value.dtype, value.shape, value.tobytes()) == (array.dtype, array.shape, array.tobytes())
+        assert value.flags.f_contiguous == array.flags.f_contiguous
+
+
+def test_arrays_that_differ_only_in_order_or_metadata_are_not_confused(store):
+    plain = np.arange(6.0).reshape(2, 3)
+    tagged = plain.view(np.dtype(float, metadata={"unit": "m"}))
+    for array in (plain, np.asfortranarray(plain), tagged, plain[::-1], plain):
+        value = store.put(array).get()
+        assert np.array_equal(value, array)
+        assert value.dtype.metadata == array.dtype.metadata
+
+
+@pytest.mark.parametrize("size", SIZES)
+def test_no_write_is_seen_by_another_get(store, size):
+    array = pattern(size)
+    ref = store.put(array)
+    first, second = ref.get(), ref.get()
+    array[:] = 1
+    first[:] = 2
+    assert np.array_equal(second, pattern(size))
+    assert np.array_equal(ref.get(), pattern(size))
+
+
+@pytest.mark.parametrize("size", SIZES)
+def test_readonly_flags_arrays_at_any_depth(store, size):
+    array = pattern(size)
+    bare, nested = store.get([store.put(array), store.put({"x": array})], readonly=True)
+    for value in (bare, nested["x"]):
+        with pytest.raises(ValueError, match="read-only"):
+            value[0] = 1
+
+
+@pytest.mark.parametrize("ending", ["drop", "delete", "close", "destroy"])
+@pytest.mark.parametrize("size", SIZES[::3])
+def test_a_slice_stays_valid_whatever_ends(size, ending):
+    store = pyobjstore.Store()
+    ref = store.put({"x": pattern(size)})
+    part = ref.get()["x"][100:]
+    if ending == "delete":
+        store.delete(ref)
+    del ref
+    others = [store.put(pattern(size, seed)) for seed in (1, 2)]
+    store.trim()
+    if ending in ("close", "destroy"):
+        getattr(store, ending)()
+    del store, others
+    gc.collect()
+    assert np.array_equal(part, pattern(size)[100:])
+
+
+def test_other_values_go_through_pickle(store):
+    factor = 3
+    value = store.put({"scale": lambda x: x * factor, "items": (None, "é", b"\0", {1.5})}).get()
+    assert value["scale"](2) == 6
+    assert value["items"] == (None, "é", b"\0", {1.5})
+
+
+def test_an_array_over_4_gib_works():
+    size = (4 << 30) + 12345
+    store = pyobjstore.Store()
+    # Untouched zeros are one shared page, so only the store's copy takes memory.
+    array = np.zeros(size, np.uint8)
+    marks = [0, (1 << 31) - 1, 1 << 31, (1 << 32) - 1, 1 << 32, size - 1]
+    array[marks] = range(1, 7)
+    value = store.put(array).get()
+    assert value.shape == (size,)
+    assert value[marks].tolist() == [1, 2, 3, 4, 5, 6]
+    assert np.count_nonzero(value) == 6
+
+
+def test_threads_share_a_store(store):
+    failures = []
+
+    def work(seed):
+        arrays = [pattern(size, seed) for size in SIZES[:4]]
+        for array in arrays * 30:
+            store.put(array, f"thread {seed}", replace=True)
+            if not np.array_equal(store.get(f"thread {seed}"), array):
+                failures.append(seed)
+        store.delete(f"thread {seed}")
+
+    threads = [threading.Thread(target=work, args=(seed,)) for seed in range(6)]
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join()
+    assert not failures
+    assert store.stats().used_bytes == 0
+
+
+def test_a_copy_lets_other_threads_run():
+    # With so long a switch interval, the watcher runs only if put gives the GIL up.
+    run_script(f"""
+        import sys, threading, time, numpy as np, pyobjstore
+        array, seen = np.ones({200 * MIB}, np.uint8), []
+        store = pyobjstore.Store()
+        def watch():
+            while not seen:
+                seen.extend(info for info in store.objects() if info.state == "draft")
+                time.sleep(0.0001)
+        sys.setswitchinterval(1000)
+        threading.Thread(target=watch, daemon=True).start()
+        for _ in range(50):
+            if not seen:
+                store.put(array)
+        assert seen
+    """)
+
+
+def test_it_works_where_huge_pages_are_refused():
+    run_script(f"""
+        import ctypes, numpy as np, pyobjstore
+        assert ctypes.CDLL(None).prctl(41, 1, 0, 0, 0) == 0  # PR_SET_THP_DISABLE
+        for size in {SIZES} * 2:
+            array = np.random.randint(0, 255, size, np.uint8)
+            assert np.array_equal(pyobjstore.put(array).get(), array)
+        pyobjstore.check()
+    """)
+
+
+def test_importing_loads_no_heavy_library():
+    loaded = run_script("import sys, pyobjstore; print(*sys.modules)").split()
+    assert not {"pyarrow", "cloudpickle", "rich", "torch", "pandas", "filelock"} & set(loaded)
+
+
+def test_every_exported_name_exists():
+    assert all(getattr(pyobjstore, name) is not None for name in pyobjstore.__all__)
