@@ -1,5 +1,6 @@
 """The trial runner beside Ray Tune, whose start-up is not counted. Ours is, and so is each side's put."""
 
+import compileall
 import contextlib
 import os
 import signal
@@ -27,13 +28,16 @@ def scratch():
 def run_trials(trainable, configs, **options):
     from pyobjstore import trials
 
+    run = trials.run  # imports are counted on neither side
     with scratch() as folder:
-        return stopwatch(
-            lambda: trials.run(trainable, configs, directory=folder, raise_on_failure=True, **options)
-        )
+        return stopwatch(lambda: run(trainable, configs, directory=folder, raise_on_failure=True, **options))
 
 
 def ours_empty(count, reuse):
+    import pyobjstore
+
+    # As pip does for every installed package, Ray included. Workers would otherwise compile as they start.
+    compileall.compile_dir(pyobjstore.__path__[0], quiet=1)
     array = random_array(GIB)
     touch_and_free()
     configs = ({"i": i} for i in range(count))
@@ -61,19 +65,21 @@ def tune_empty(count, reuse):
     return seconds
 
 
-def median_of_runs(bench, *args):
+def median_of_runs(bench, runs, reuse):
     """Each in a new process, so that every put is cold."""
-    return Result("pyobjstore", [bench.run("pyobjstore", ours_empty, *args).value for _ in range(3)])
+    return Result(
+        "pyobjstore", [bench.run("pyobjstore", ours_empty, TRIALS, reuse).value for _ in range(runs)]
+    )
 
 
 def test_empty_trials_on_reused_workers(bench):
-    ours = median_of_runs(bench, TRIALS, True)
+    ours = median_of_runs(bench, 5, True)
     tune = bench.run("Ray Tune", tune_empty, TRIALS, True, needs=["ray"])
     bench.row("200 empty trials on 1 GiB, workers reused", ours, [tune], target=20)
 
 
 def test_empty_trials_in_new_processes(bench):
-    ours = median_of_runs(bench, TRIALS, False)
+    ours = median_of_runs(bench, 3, False)
     tune = bench.run("Ray Tune", tune_empty, TUNE_FRESH_TRIALS, False, needs=["ray"])
     tune_each = Result(tune.label, tune.value and tune.value / TUNE_FRESH_TRIALS)
     ours_each = Result(ours.label, [seconds / TRIALS for seconds in ours.samples])

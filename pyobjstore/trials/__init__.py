@@ -8,6 +8,9 @@ In a worker:         _worker, _session, _output
 Afterwards:          _reading, _results, _trial, _tables
 """
 
+import importlib
+from typing import TYPE_CHECKING, Any
+
 from pyobjstore.trials._errors import (
     ExperimentError,
     ExperimentExistsError,
@@ -15,13 +18,26 @@ from pyobjstore.trials._errors import (
     NoBestTrialError,
     TrialError,
 )
-from pyobjstore.trials._optuna import OptunaSearch
-from pyobjstore.trials._population import Population
-from pyobjstore.trials._reading import load
-from pyobjstore.trials._results import Results
-from pyobjstore.trials._run import run
 from pyobjstore.trials._session import CurrentTrial, current, last_checkpoint, report
-from pyobjstore.trials._trial import Record, Trial
+
+if TYPE_CHECKING:
+    from pyobjstore.trials._optuna import OptunaSearch
+    from pyobjstore.trials._population import Population
+    from pyobjstore.trials._reading import load
+    from pyobjstore.trials._results import Results
+    from pyobjstore.trials._run import run
+    from pyobjstore.trials._trial import Record, Trial
+
+# Imported on first use, so that workers start without the driver's half.
+_LAZY = {
+    "OptunaSearch": "_optuna",
+    "Population": "_population",
+    "Record": "_trial",
+    "Results": "_results",
+    "Trial": "_trial",
+    "load": "_reading",
+    "run": "_run",
+}
 
 __all__ = [
     "CurrentTrial",
@@ -41,3 +57,14 @@ __all__ = [
     "report",
     "run",
 ]
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> Any:
+        if name not in _LAZY:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        return getattr(importlib.import_module(f"{__name__}.{_LAZY[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -23,7 +23,10 @@ def open_to_write(path: str, flags: int) -> int:
     try:
         return os.open(path, flags, 0o666)
     except FileNotFoundError:
-        os.makedirs(os.path.dirname(path), exist_ok=True)
+        try:
+            os.mkdir(os.path.dirname(path))  # much quicker than makedirs, and each trial needs one
+        except OSError:
+            os.makedirs(os.path.dirname(path), exist_ok=True)
         return os.open(path, flags, 0o666)
 
 
@@ -47,6 +50,14 @@ def whole_file(path: str) -> Iterator[int]:
 def write_whole(path: str, data: bytes | bytearray) -> None:
     with whole_file(path) as descriptor:
         _drain(descriptor, bytearray(data))
+
+
+def _append(path: str, data: bytearray) -> None:
+    descriptor = open_to_write(path, os.O_APPEND)
+    try:
+        _drain(descriptor, data)
+    finally:
+        os.close(descriptor)
 
 
 def _drain(descriptor: int, data: bytearray) -> None:
@@ -130,14 +141,7 @@ class Writer:
     def _write_all(self, entries: dict[str, tuple[bool, bytearray]]) -> None:
         for path, (appends, data) in entries.items():
             try:
-                if appends:
-                    descriptor = open_to_write(path, os.O_APPEND)
-                    try:
-                        _drain(descriptor, data)
-                    finally:
-                        os.close(descriptor)
-                else:
-                    write_whole(path, data)
+                (_append if appends else write_whole)(path, data)
             except OSError as error:
                 self._failed[path] = (appends, data)
                 self._warn(f"Cannot write a record or log ({error.strerror}). The run goes on, and retries.")

@@ -31,6 +31,7 @@ TRIAL_FILES = (CONFIG, REPORTS, REPORTS_CSV, OUTPUT, ERRORS)
 PARTIAL = ".partial"  # the suffix of a file that is still being written
 
 _CHECKPOINT = re.compile(r"checkpoint-(\d+)-step-(\d+)\.pos")
+_F_OFD_GETLK, _F_OFD_SETLK = 36, 37  # a Python built against an old libc lacks these names
 _FLOCK = struct.Struct("hhqqi4x")
 
 
@@ -70,7 +71,7 @@ def _lock_command(descriptor: int, command: int, kind: int) -> int:
 def try_lock(descriptor: int) -> bool:
     """False if another run holds the lock. The kernel releases it when its holder dies."""
     try:
-        _lock_command(descriptor, fcntl.F_OFD_SETLK, fcntl.F_WRLCK)
+        _lock_command(descriptor, _F_OFD_SETLK, fcntl.F_WRLCK)
     except OSError as error:
         return error.errno not in (errno.EAGAIN, errno.EACCES)  # otherwise a file system without locks
     return True
@@ -79,12 +80,12 @@ def try_lock(descriptor: int) -> bool:
 def unlock(descriptor: int) -> None:
     """Closing is not enough, as a forked child may share the descriptor."""
     with contextlib.suppress(OSError):
-        _lock_command(descriptor, fcntl.F_OFD_SETLK, fcntl.F_UNLCK)
+        _lock_command(descriptor, _F_OFD_SETLK, fcntl.F_UNLCK)
 
 
 def is_running(directory: str) -> bool:
     try:
         with open(f"{directory}/{LOCK}", "rb") as lock:
-            return _lock_command(lock.fileno(), fcntl.F_OFD_GETLK, fcntl.F_RDLCK) != fcntl.F_UNLCK
+            return _lock_command(lock.fileno(), _F_OFD_GETLK, fcntl.F_RDLCK) != fcntl.F_UNLCK
     except OSError:
         return False

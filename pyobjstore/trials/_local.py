@@ -7,7 +7,7 @@ import time
 from collections.abc import Hashable
 from typing import Any, cast
 
-from pyobjstore import InvalidArgumentError, WorkerDiedError
+from pyobjstore import InvalidArgumentError, WorkerDiedError, share
 from pyobjstore.limits import cpu_count, memory_limit
 from pyobjstore.trials import _gpus, _worker
 from pyobjstore.trials._engine import Engine, EngineSettings, Lost
@@ -40,7 +40,8 @@ class LocalEngine(Engine):
         self._leaving: dict[Worker, float] = {}
         self._has_room = True
         self._selector = selectors.PollSelector()
-        self._launcher = Launcher([_worker.__name__], threads=thread_count(self._request), learn_imports=True)
+        preload = [_worker.__name__, share.__module__]
+        self._launcher = Launcher(preload, threads=thread_count(self._request), learn_imports=True)
 
     def room(self) -> bool:
         return self._has_room

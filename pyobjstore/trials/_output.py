@@ -94,7 +94,10 @@ class Capture:
 
     def _open_spool(self) -> int:
         if self._spool is None:
-            self._spool = os.memfd_create("trial-output")
+            import tempfile  # here, as it would slow the start of every worker
+
+            with tempfile.TemporaryFile() as nameless:
+                self._spool = os.dup(nameless.fileno())
             fcntl.fcntl(self._spool, fcntl.F_SETFL, os.O_APPEND)
             threading.Thread(target=self._keep_draining, name="trial-output", daemon=True).start()
         return self._spool

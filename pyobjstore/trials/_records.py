@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import base64
 import contextlib
-import json
 import os
 import re
 import time
@@ -90,7 +89,7 @@ class Records:
     def begin(self, metric: str | None, mode: str | None) -> None:
         self._manifest |= {"metric": metric, "mode": mode}
         try:
-            write_whole(f"{self.directory}/{_layout.MANIFEST}", _pretty(self._manifest))
+            write_whole(f"{self.directory}/{_layout.MANIFEST}", encode_line(self._manifest))
         except OSError as error:
             raise self._unwritable(error) from None
         self._events.append(encode_line({"event": "run", "time": time.time()}))
@@ -159,7 +158,8 @@ class Records:
             if packed.has_large_values and "unsaved" not in names:  # so that they do not pile up in memory
                 paths = [f"{self.directory}/{_layout.OBJECTS}/{name}" for name in names]
                 trial._config = SavedConfig(packed.data, paths)
-        self._writer.replace(f"{trial.folder}/{_layout.CONFIG}", _pretty(trial.config_summary))
+        write = self._writer.replace if trial.donors else self._writer.append  # a new file needs no rename
+        write(f"{trial.folder}/{_layout.CONFIG}", encode_line(trial.config_summary))
         self._event("config", trial, config=trial.config_summary, **fields)
 
     def inherit(
@@ -237,7 +237,3 @@ class Records:
         _layout.unlock(self._lock)
         with contextlib.suppress(OSError):
             os.close(self._lock)
-
-
-def _pretty(value: dict[str, Any]) -> bytes:
-    return (json.dumps(value, indent=2) + "\n").encode()

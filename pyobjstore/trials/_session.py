@@ -8,13 +8,15 @@ import threading
 import time
 import warnings
 from collections.abc import Callable, Iterator, Mapping
-from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import pyobjstore
 from pyobjstore import InvalidArgumentError
 from pyobjstore.trials._messages import Recipe, Report, Start, Verdict
 from pyobjstore.trials._values import number_at, plain
+
+if TYPE_CHECKING:
+    from pathlib import Path
 
 TIME_LIMIT = "time limit"
 
@@ -47,6 +49,8 @@ class Session:
         self._set_clock(start.seconds_left)
 
     def describe(self) -> CurrentTrial:
+        from pathlib import Path  # here, as it would slow the start of every worker
+
         folder = self._start.directory
         return CurrentTrial(
             self._start.number, self._start.attempt, self.step, Path(folder) if folder else None

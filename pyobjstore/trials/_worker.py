@@ -11,16 +11,18 @@ import threading
 import time
 import traceback
 from collections.abc import Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from pyobjstore import InvalidArgumentError, Ref
 from pyobjstore.trials._configs import unpack
-from pyobjstore.trials._engine import Channel
 from pyobjstore.trials._layout import OUTPUT
 from pyobjstore.trials._messages import Begun, Ended, Loaded, Output, Ready, Recipe, Start
 from pyobjstore.trials._output import Capture
 from pyobjstore.trials._session import Session, StopTrial, activate, last_checkpoint
 from pyobjstore.trials._values import number_at, plain
+
+if TYPE_CHECKING:
+    from pyobjstore.trials._engine import Channel
 
 
 def bundle(trainable: Any, /, **params: Any) -> tuple[Any, dict[str, Any]]:
