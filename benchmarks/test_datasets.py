@@ -9,10 +9,21 @@ import threading
 from importlib import import_module
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 from benchmarks.dataset_values import COPIED, MANY_PARTS, SHARED
-from benchmarks.measure import KIB, MIB, local_ray, private_bytes, random_array, stopwatch, timed, timed_loop
+from benchmarks.measure import (
+    KIB,
+    MIB,
+    local_ray,
+    private_bytes,
+    random_array,
+    stopwatch,
+    timed,
+    timed_loop,
+    touch_and_free,
+)
 from benchmarks.rows import Result
 
 SMALL, LARGE = MIB, 256 * MIB
@@ -50,6 +61,7 @@ def read_in_new_process(group, label, library, refs_by_size):
         return value, kind.read(value)
 
     get_and_read(refs_by_size[SMALL].pop())
+    touch_and_free(OBJECTS_READ[LARGE] * LARGE)  # for a get that copies
     figures = {}
     for size, refs in refs_by_size.items():
         before = private_bytes()
@@ -69,7 +81,7 @@ def measure_kind(group, label, library, in_new_process, with_plain):
         figures[f"temporary {size}"] = temporary_bytes(lambda value=value: put(value)) / size
         # In turns with a plain array, so that both meet the same state of the machine.
         rivals = {"put": value, "plain": random_array(size)} if with_plain else {"put": value}
-        for _ in range(51 if size == SMALL else 5 if with_plain else 3):
+        for _ in range(51 if size == SMALL else 7 if with_plain else 3):
             for name, each in rivals.items():
                 figures.setdefault(f"{name} {size}", []).append(stopwatch(put, each)[0])
         refs[size] = [put(value) for _ in range(OBJECTS_READ[size] + (size == SMALL))]
@@ -92,7 +104,10 @@ def shared_ours(group):
 
 def shared_ray(group):
     figures = {}
-    with local_ray() as ray:
+    with local_ray(object_store_memory=6 * LARGE) as ray:
+        # Ray frees objects a little later, so its puts move about its store. All of that should be warm.
+        touch_and_free(6 * LARGE)
+        ray.put(np.zeros(23 * LARGE // 4, np.uint8))
         task = ray.remote(max_calls=1)(read_in_new_process)
         for label in SHARED[group]:
             figures |= measure_kind(group, label, "ray", lambda *args: ray.get(task.remote(*args)), False)
