@@ -10,9 +10,13 @@
 #define RELIEF_PAUSE_MS 1000
 #define DECAY_MS 30000
 
-void store_retain(pos_store *store) { atomic_fetch_add_explicit(&store->references, 1, memory_order_relaxed); }
+void store_retain(pos_store *store) {
+    atomic_fetch_add_explicit(&store->references, 1, memory_order_relaxed);
+}
 
-uint64_t store_warm_limit(pos_store *store) { return store->header->destroyed ? 0 : store->label.identity.capacity / 5 * 2; }
+uint64_t store_warm_limit(pos_store *store) {
+    return store->header->destroyed ? 0 : store->label.identity.capacity / 5 * 2;
+}
 
 /* Clocks of different time namespaces may disagree, so the past can seem to lie ahead. */
 static bool is_due(int64_t *last, int64_t now, int64_t interval) {
@@ -21,7 +25,9 @@ static bool is_due(int64_t *last, int64_t now, int64_t interval) {
     return true;
 }
 
-static bool trim_step(pos_store *store) { return heap_trim_step(store, HEAP_PAGES) || heap_trim_step(store, HEAP_SLABS); }
+static bool trim_step(pos_store *store) {
+    return heap_trim_step(store, HEAP_PAGES) || heap_trim_step(store, HEAP_SLABS);
+}
 
 /* Others have filled the file system. This is the only I/O inside the lock: a process that cannot
  * even join has no pins with which to spill outside it. */
@@ -29,9 +35,11 @@ static void relieve_tables(pos_store *store) {
     store->must_relieve_tables = false;
     for (uint32_t slot; !trim_step(store);) {
         /* Warm memory that stays means that the kernel takes none back, so spilling would gain nothing. */
-        shared_record *record = RECORD(store, slot = heap_warm_bytes(store) ? 0 : record_next_to_spill(store));
+        shared_record *record =
+            RECORD(store, slot = heap_warm_bytes(store) ? 0 : record_next_to_spill(store));
         if (slot) COMMIT(record->may_have_file, true);
-        if (!slot || spill_write(store, id_of(store, slot), BYTES_AT(store, record->place), record->size, record->size)) {
+        if (!slot || spill_write(store, id_of(store, slot), BYTES_AT(store, record->place), record->size,
+                                 record->size)) {
             store->next_relief_ms = os_now_ms() + RELIEF_PAUSE_MS;
             return;
         }
@@ -62,7 +70,9 @@ static pos_status join(pos_store *store) {
 static pos_status begin_own_session(pos_store *store) {
     session_note_namespace(store);
     pos_status status = session_begin(store, &store->session, true);
-    int error = status || !store->session.anchor ? 0 : os_set_inherited(store->session.anchor, store->label.page_size, false);
+    int error = status || !store->session.anchor
+                    ? 0
+                    : os_set_inherited(store->session.anchor, store->label.page_size, false);
     if (!error) return status;
     session_forget(store, &store->session);
     return fail_system(error, "join the store");

@@ -8,7 +8,15 @@
 #define HEAD_MAX 704
 #define RETRY_SECONDS 30.0
 
-enum { FIXARRAY = 0x90, FIXSTR = 0xa0, PACKED_FALSE = 0xc2, PACKED_TRUE, UINT8 = 0xcc, UINT64 = 0xcf, ARRAY16 = 0xdc };
+enum {
+    FIXARRAY = 0x90,
+    FIXSTR = 0xa0,
+    PACKED_FALSE = 0xc2,
+    PACKED_TRUE,
+    UINT8 = 0xcc,
+    UINT64 = 0xcf,
+    ARRAY16 = 0xdc
+};
 
 static const uint8_t FRAME_START[] = {'P', 'O', 1, 1};
 
@@ -17,10 +25,12 @@ static bool measure(const pos_array *array, uint64_t *size) {
     const char *dtype = array->dtype;
     if (!memchr(dtype, 0, sizeof array->dtype) || strlen(dtype) < 3 || !strchr("<>|=", dtype[0]) ||
         !strchr("biufcSUMm", dtype[1]) || dtype[2] < '0' || dtype[2] > '9' || array->dimensions < 0 ||
-        array->dimensions > POS_DIMENSIONS_MAX || __builtin_mul_overflow(strtoull(dtype + 2, NULL, 10), dtype[1] == 'U' ? 4 : 1, size))
+        array->dimensions > POS_DIMENSIONS_MAX ||
+        __builtin_mul_overflow(strtoull(dtype + 2, NULL, 10), dtype[1] == 'U' ? 4 : 1, size))
         return false;
     for (int axis = 0; axis < array->dimensions; axis++)
-        if (array->shape[axis] > INT64_MAX || __builtin_mul_overflow(*size, array->shape[axis], size)) return false;
+        if (array->shape[axis] > INT64_MAX || __builtin_mul_overflow(*size, array->shape[axis], size))
+            return false;
     return true;
 }
 
@@ -86,7 +96,8 @@ pos_status pos_array_parse(void *frame, uint64_t frame_size, pos_array *array) {
     if (frame_size >= PREFIX_SIZE && !memcmp(bytes, FRAME_START, sizeof FRAME_START)) {
         memcpy(&header_size, bytes + sizeof FRAME_START, sizeof header_size);
         uint64_t head_size = ROUND_UP((uint64_t)header_size + PREFIX_SIZE, 64);
-        if (head_size <= frame_size && unpack_header(&(reader){bytes + PREFIX_SIZE, bytes + PREFIX_SIZE + header_size, false}, array) &&
+        if (head_size <= frame_size &&
+            unpack_header(&(reader){bytes + PREFIX_SIZE, bytes + PREFIX_SIZE + header_size, false}, array) &&
             measure(array, &array->size) && array->size <= frame_size - head_size) {
             array->data = bytes + head_size;
             return POS_OK;
@@ -112,7 +123,8 @@ pos_id pos_array_put(pos_store *store, const pos_array *array, const pos_naming 
     return result;
 }
 
-pos_status pos_array_get(pos_store *store, const char *name, double timeout_seconds, pos_array *array, pos_view **view) {
+pos_status pos_array_get(pos_store *store, const char *name, double timeout_seconds, pos_array *array,
+                         pos_view **view) {
     double deadline = os_now_seconds() + (timeout_seconds > 0 ? timeout_seconds : RETRY_SECONDS);
     for (;;) {
         uint64_t size;
@@ -124,8 +136,11 @@ pos_status pos_array_get(pos_store *store, const char *name, double timeout_seco
             pos_view_close(*view);
             *view = NULL;
         }
-        if (status == POS_TIMEOUT) return fail(status, "no object was named '%s' within %g s", name, timeout_seconds);
+        if (status == POS_TIMEOUT)
+            return fail(status, "no object was named '%s' within %g s", name, timeout_seconds);
         bool deleted_meanwhile = id > 0 && status == POS_NOT_FOUND;
-        if (!deleted_meanwhile && !worth_retrying(status, timeout_seconds < 0 ? os_now_seconds() + 1 : deadline)) return status;
+        if (!deleted_meanwhile &&
+            !worth_retrying(status, timeout_seconds < 0 ? os_now_seconds() + 1 : deadline))
+            return status;
     }
 }

@@ -37,7 +37,8 @@ bool backing_reserve(pos_store *store, uint64_t offset, uint64_t size) {
 }
 
 bool backing_uses_huge_pages(pos_store *store) {
-    return store->label.page_size * GROUP_UNITS == HUGE_PAGE && store->label.identity.capacity >= HUGE_CAPACITY_MIN;
+    return store->label.page_size * GROUP_UNITS == HUGE_PAGE &&
+           store->label.identity.capacity >= HUGE_CAPACITY_MIN;
 }
 
 bool backing_collapse(pos_store *store, uint64_t offset, uint64_t size) {
@@ -62,9 +63,11 @@ bool tables_fit(pos_store *store) {
 pos_status fail_no_table_memory(pos_store *store) {
     store->must_relieve_tables = os_now_ms() >= store->next_relief_ms;
     if (store->must_relieve_tables)
-        return fail(POS_NOTICE, "the file system under the store is full: spilling, so that its index can grow");
-    return fail(POS_FULL, "the file system under the store is full, its index cannot grow, and nothing more can be "
-                          "spilled: free some room there");
+        return fail(POS_NOTICE,
+                    "the file system under the store is full: spilling, so that its index can grow");
+    return fail(POS_FULL,
+                "the file system under the store is full, its index cannot grow, and nothing more can be "
+                "spilled: free some room there");
 }
 
 pos_status table_grow(pos_store *store, table_kind kind, uint64_t count) {

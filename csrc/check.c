@@ -4,8 +4,9 @@
 
 #include "store.h"
 
-#define REQUIRE(condition, what, index) \
-    if (!(condition)) return fail(POS_BROKEN, "the store's check failed at entry %u: %s", (unsigned)(index), what)
+#define REQUIRE(condition, what, index)                                                                      \
+    if (!(condition))                                                                                        \
+    return fail(POS_BROKEN, "the store's check failed at entry %u: %s", (unsigned)(index), what)
 
 typedef struct {
     uint32_t marks[MARK_KINDS], tickets, parents, children, name;
@@ -14,13 +15,16 @@ typedef struct {
 static pos_status check_marks(pos_store *store, recount *counts) {
     uint32_t processes = 0;
     for (uint32_t process = 1; process < COUNT(store, TABLE_PROCESSES); process++) {
-        REQUIRE(PROCESS(store, process)->mark_bytes <= store->plan.marks_stride, "a process's marks are too long", process);
+        REQUIRE(PROCESS(store, process)->mark_bytes <= store->plan.marks_stride,
+                "a process's marks are too long", process);
         processes += PROCESS(store, process)->session != 0;
         for (mark_kind kind = 0; kind < MARK_KINDS; kind++)
             FOR_EACH_MARK(store, process, kind, slot) {
                 REQUIRE(PROCESS(store, process)->session, "a process that has left still has marks", process);
-                REQUIRE(slot < COUNT(store, TABLE_RECORDS) && RECORD(store, slot)->state != STATE_FREE, "a free record is marked", slot);
-                REQUIRE(process != store->session.process || mark_is_used(store, (uint32_t)slot, kind), "this process has a mark that it does not use", slot);
+                REQUIRE(slot < COUNT(store, TABLE_RECORDS) && RECORD(store, slot)->state != STATE_FREE,
+                        "a free record is marked", slot);
+                REQUIRE(process != store->session.process || mark_is_used(store, (uint32_t)slot, kind),
+                        "this process has a mark that it does not use", slot);
                 counts[slot].marks[kind]++;
             }
     }
@@ -44,7 +48,8 @@ static pos_status check_links(pos_store *store, recount *counts) {
         if (!link->target) {
             unused++;
         } else if (link->parent) {
-            REQUIRE(parent && RECORD(store, parent)->state != STATE_ENDED, "a link has outlived its parent", index);
+            REQUIRE(parent && RECORD(store, parent)->state != STATE_ENDED, "a link has outlived its parent",
+                    index);
             counts[parent].children++;
             counts[target].parents++;
         } else {
@@ -66,8 +71,10 @@ static pos_status check_names(pos_store *store, recount *counts) {
             unused++;
             continue;
         }
-        REQUIRE(!name->text[POS_NAME_MAX] && name_find(store, name->text) == index, "the index misses a name", index);
-        REQUIRE(!name->claimant || (name->claimant < COUNT(store, TABLE_PROCESSES) && PROCESS(store, name->claimant)->session),
+        REQUIRE(!name->text[POS_NAME_MAX] && name_find(store, name->text) == index, "the index misses a name",
+                index);
+        REQUIRE(!name->claimant || (name->claimant < COUNT(store, TABLE_PROCESSES) &&
+                                    PROCESS(store, name->claimant)->session),
                 "a claim has outlived its process", index);
         if (!name->object) continue;
         uint32_t slot = record_find(store, name->object);
@@ -83,27 +90,35 @@ static pos_status check_names(pos_store *store, recount *counts) {
 
 static pos_status check_record(pos_store *store, uint32_t slot, const recount *count) {
     const shared_record *record = RECORD(store, slot);
-    REQUIRE(record->holders == count->marks[MARK_HOLD] && record->pinners == count->marks[MARK_PIN], "holds or pins are miscounted", slot);
+    REQUIRE(record->holders == count->marks[MARK_HOLD] && record->pinners == count->marks[MARK_PIN],
+            "holds or pins are miscounted", slot);
     REQUIRE(record->name == count->name, "a record has the wrong name", slot);
-    REQUIRE(record->tickets == count->tickets && links_from(store, record->first_ticket) == count->tickets, "tickets are miscounted", slot);
+    REQUIRE(record->tickets == count->tickets && links_from(store, record->first_ticket) == count->tickets,
+            "tickets are miscounted", slot);
     REQUIRE(links_from(store, record->first_child) == count->children, "children are miscounted", slot);
-    REQUIRE(record->list == record_due_list(store, record) && record->tallies == record_due_tallies(store, record), "a record is misfiled", slot);
+    REQUIRE(record->list == record_due_list(store, record) &&
+                record->tallies == record_due_tallies(store, record),
+            "a record is misfiled", slot);
     switch (atomic_load(&record->state)) {
     case STATE_FREE: return POS_OK;
     case STATE_DRAFT: REQUIRE(record->pinners, "a draft has no maker", slot); break;
     case STATE_SEALED:
-        REQUIRE(record->parents == count->parents && record->child_count == count->children, "links are miscounted", slot);
+        REQUIRE(record->parents == count->parents && record->child_count == count->children,
+                "links are miscounted", slot);
         REQUIRE(record_is_wanted(record), "nothing keeps a sealed object", slot);
         REQUIRE(record->place != PLACE_NONE, "a sealed object has no bytes", slot);
         break;
     default:
         REQUIRE(record->state == STATE_ENDED, "a record's state is unknown", slot);
-        REQUIRE(record->pinners || (record->place == PLACE_NONE && (record->holders || record->may_have_file)), "an ended object lingers", slot);
+        REQUIRE(record->pinners ||
+                    (record->place == PLACE_NONE && (record->holders || record->may_have_file)),
+                "an ended object lingers", slot);
     }
     REQUIRE(record->place != PLACE_DISK || record->may_have_file, "a spill file would be left behind", slot);
     if (in_memory(record->place))
         REQUIRE(in_slab(store, record->place) ? slab_is_taken(store, record->place, record->size)
-                                              : heap_is_used(store, HEAP_PAGES, record->place, record->size, record->state == STATE_SEALED),
+                                              : heap_is_used(store, HEAP_PAGES, record->place, record->size,
+                                                             record->state == STATE_SEALED),
                 "an object lies in free or unreserved memory", slot);
     return POS_OK;
 }
@@ -125,10 +140,13 @@ static pos_status check_records(pos_store *store, recount *counts) {
     REQUIRE(!memcmp(again.tallies, DERIVED(store)->tallies, sizeof again.tallies), "the totals are wrong", 0);
     for (record_list list = LIST_NONE + 1; list < LIST_COUNT; list++) {
         uint32_t previous = 0;
-        for (uint32_t slot = DERIVED(store)->lists[list].first; slot; previous = slot, slot = RECORD(store, slot)->next)
-            REQUIRE(slot < limit && listed[list]-- && RECORD(store, slot)->list == list && RECORD(store, slot)->previous == previous,
+        for (uint32_t slot = DERIVED(store)->lists[list].first; slot;
+             previous = slot, slot = RECORD(store, slot)->next)
+            REQUIRE(slot < limit && listed[list]-- && RECORD(store, slot)->list == list &&
+                        RECORD(store, slot)->previous == previous,
                     "a list of records is broken", slot);
-        REQUIRE(!listed[list] && DERIVED(store)->lists[list].last == previous, "a list of records is incomplete", list);
+        REQUIRE(!listed[list] && DERIVED(store)->lists[list].last == previous,
+                "a list of records is incomplete", list);
     }
     return POS_OK;
 }
@@ -147,8 +165,10 @@ static pos_status check_memory(pos_store *store) {
         else pages += ROUND_UP(record->size, store->label.page_size) / store->label.page_size;
     }
     const shared_heap *heaps = DERIVED(store)->heaps;
-    REQUIRE(!chunks && slabs == heaps[HEAP_SLABS].used_units && pages == heaps[HEAP_PAGES].used_units, "memory has leaked or is used twice", 0);
-    for (heap_kind heap = 0; heap < HEAP_COUNT; heap++) REQUIRE(heap_counts_agree(store, heap), "a heap's bitmaps and counts differ", heap);
+    REQUIRE(!chunks && slabs == heaps[HEAP_SLABS].used_units && pages == heaps[HEAP_PAGES].used_units,
+            "memory has leaked or is used twice", 0);
+    for (heap_kind heap = 0; heap < HEAP_COUNT; heap++)
+        REQUIRE(heap_counts_agree(store, heap), "a heap's bitmaps and counts differ", heap);
     return POS_OK;
 }
 

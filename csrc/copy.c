@@ -35,7 +35,8 @@ __attribute__((target("avx2"))) static void stream_avx2(char *to, const char *fr
     memcpy(to, from, done);
     for (; done + 128 <= size; done += 128)
         for (int lane = 0; lane < 4; lane++)
-            _mm256_stream_si256((__m256i *)(to + done) + lane, _mm256_loadu_si256((const __m256i *)(from + done) + lane));
+            _mm256_stream_si256((__m256i *)(to + done) + lane,
+                                _mm256_loadu_si256((const __m256i *)(from + done) + lane));
     _mm_sfence();
     memcpy(to + done, from + done, size - done);
 }
@@ -87,14 +88,18 @@ static bool fill_chunk(fill_job *job, uint64_t start, uint64_t end) {
     bool cold = end > job->cold_start;
     if (cold && !back_chunk(job, MAX(start, job->cold_start), end)) return false;
     /* Warm small pages may be new to this process; one call beats a fault for each. */
-    if (!cold && job->store->huge_pages_refused && end - start >= POPULATE_FROM) reserve(job->store, start, end);
+    if (!cold && job->store->huge_pages_refused && end - start >= POPULATE_FROM)
+        reserve(job->store, start, end);
 
     const copy_pieces *pieces = job->pieces;
     for (size_t i = first_piece_ending_after(pieces, start - job->base); i < pieces->count; i++) {
-        uint64_t piece = job->base + pieces->offsets[i], from = MAX(piece, start), to = MIN(piece + pieces->sizes[i], end);
+        uint64_t piece = job->base + pieces->offsets[i], from = MAX(piece, start),
+                 to = MIN(piece + pieces->sizes[i], end);
         if (piece >= end) break;
         clear_gap(job, start, from);
-        if (from < to) copy_bytes(BYTES_AT(job->store, from), pieces->sources[i] + (from - piece), to - from, job->stream);
+        if (from < to)
+            copy_bytes(BYTES_AT(job->store, from), pieces->sources[i] + (from - piece), to - from,
+                       job->stream);
         start = to;
     }
     clear_gap(job, start, end);
@@ -103,7 +108,8 @@ static bool fill_chunk(fill_job *job, uint64_t start, uint64_t end) {
 
 static void fill_chunks(fill_job *job) {
     for (uint64_t start; !job->failed && (start = atomic_fetch_add(&job->next, job->chunk_size)) < job->end;)
-        if (!fill_chunk(job, MAX(start, job->start), MIN(start + job->chunk_size, job->end))) job->failed = true;
+        if (!fill_chunk(job, MAX(start, job->start), MIN(start + job->chunk_size, job->end)))
+            job->failed = true;
 }
 
 enum { HELPER_QUEUED, HELPER_RUNNING, HELPER_BEING_MOVED, HELPER_DISMISSED };
@@ -116,7 +122,8 @@ typedef struct {
 
 static void *help(void *argument) {
     helper *self = argument;
-    if (atomic_compare_exchange_strong(&self->state, &(int){HELPER_QUEUED}, HELPER_RUNNING)) fill_chunks(self->job);
+    if (atomic_compare_exchange_strong(&self->state, &(int){HELPER_QUEUED}, HELPER_RUNNING))
+        fill_chunks(self->job);
     /* Moving a thread that has ended would move its creator instead. */
     while (self->state == HELPER_BEING_MOVED) os_yield();
     return NULL;
@@ -133,7 +140,8 @@ static void dismiss(helper *self) {
 
 static void run(fill_job *job) {
     bool cold = job->end > job->cold_start;
-    uint64_t size = job->end - job->start, worth = size / (cold ? COLD_BYTES_PER_THREAD : WARM_BYTES_PER_THREAD);
+    uint64_t size = job->end - job->start,
+             worth = size / (cold ? COLD_BYTES_PER_THREAD : WARM_BYTES_PER_THREAD);
     uint64_t wanted = MAX(MIN(MIN(worth, job->store->limits.cpus), THREADS_MAX), 1u), started = 0;
     /* Several chunks for each thread, so that one that starts late does not hold up the end. */
     uint64_t step = cold ? HUGE_PAGE : 256 * KIB;
@@ -171,12 +179,14 @@ bool copy_fill(pos_store *store, copy_target *target, const copy_pieces *pieces,
         if (backing_uses_huge_pages(store)) {
             bool with_start = extent->starts_fresh && !extent->backed_size;
             job.huge_start = with_start ? ROUND_DOWN(base, HUGE_PAGE) : ROUND_UP(job.cold_start, HUGE_PAGE);
-            job.huge_end = extent->ends_fresh ? ROUND_UP(object_end, HUGE_PAGE) : ROUND_DOWN(object_end, HUGE_PAGE);
+            job.huge_end =
+                extent->ends_fresh ? ROUND_UP(object_end, HUGE_PAGE) : ROUND_DOWN(object_end, HUGE_PAGE);
         }
     }
     if (job.start < job.end) run(&job);
     if (job.failed) return false;
-    target->collapsed_end |= job.all_collapsed && job.end == object_end && job.huge_end > MAX(object_end, job.huge_start);
+    target->collapsed_end |=
+        job.all_collapsed && job.end == object_end && job.huge_end > MAX(object_end, job.huge_start);
     extent->backed_size = MAX(extent->backed_size, job.end - base);
     target->written = MAX(target->written, end);
     return true;

@@ -7,7 +7,8 @@
 static const copy_pieces NO_PIECES;
 
 static pos_status fail_closed(void) {
-    return fail(POS_INVALID, "this draft is closed: it was sealed or discarded, or belongs to the process that this one was forked from");
+    return fail(POS_INVALID, "this draft is closed: it was sealed or discarded, or belongs to the process "
+                             "that this one was forked from");
 }
 
 /* Looks before it locks: in a forked child, the thread that had the lock may be gone. */
@@ -52,7 +53,8 @@ static pos_status link_children(pos_store *store, uint32_t slot, const pos_id *c
     return POS_OK;
 }
 
-static pos_status start_draft(store_view *draft, uint64_t size, unsigned flags, const pos_id *children, size_t count) {
+static pos_status start_draft(store_view *draft, uint64_t size, unsigned flags, const pos_id *children,
+                              size_t count) {
     pos_store *store = draft->store;
     uint32_t slot;
     pos_status status = room_make(store, size, flags, &slot, &draft->target.extent);
@@ -69,11 +71,12 @@ static pos_status start_draft(store_view *draft, uint64_t size, unsigned flags, 
     return error ? spill_fail(store, error, size) : status;
 }
 
-pos_status pos_create(pos_store *store, uint64_t size, unsigned flags, const pos_id *children, size_t child_count,
-                      pos_view **created) {
+pos_status pos_create(pos_store *store, uint64_t size, unsigned flags, const pos_id *children,
+                      size_t child_count, pos_view **created) {
     if (!size || size > OBJECT_SIZE_MAX) return fail(POS_INVALID, "an object cannot have %lu bytes", size);
     if (child_count >= store->label.slot_limit)
-        return fail(POS_INVALID, "an object cannot contain %zu Refs: the limit is %u", child_count, store->label.slot_limit - 1);
+        return fail(POS_INVALID, "an object cannot contain %zu Refs: the limit is %u", child_count,
+                    store->label.slot_limit - 1);
     for (size_t i = 0; i < child_count; i++)
         if (children[i] <= 0) return fail(POS_INVALID, "child %zu is not an object's id", i);
     store_view *draft;
@@ -94,7 +97,8 @@ static pos_status move_to_disk(store_view *draft) {
     store->ceiling_measured_ms = 0;
     store_leave(store);
 
-    int error = -spill_write(store, draft->public.id, BYTES_AT(store, draft->place), draft->target.written, draft->public.size);
+    int error = -spill_write(store, draft->public.id, BYTES_AT(store, draft->place), draft->target.written,
+                             draft->public.size);
     if (error) return spill_fail(store, error, draft->public.size);
     if ((status = store_enter(store))) return status;
     record_move(store, slot, draft->place = PLACE_DISK);
@@ -109,7 +113,8 @@ static pos_status write_to_disk(store_view *draft, const copy_pieces *pieces) {
     for (size_t i = 0; !error && i < pieces->count; i++)
         error = os_write(fd, pieces->sources[i], pieces->sizes[i], pieces->offsets[i]);
     int late_error = fd < 0 ? 0 : os_close(fd);
-    return error || late_error ? spill_fail(draft->store, error ? error : late_error, draft->public.size) : POS_OK;
+    return error || late_error ? spill_fail(draft->store, error ? error : late_error, draft->public.size)
+                               : POS_OK;
 }
 
 static pos_status fill(store_view *draft, const copy_pieces *pieces, uint64_t end) {
@@ -122,16 +127,20 @@ static pos_status write_pieces(store_view *draft, const copy_pieces *pieces) {
     if (draft->draft != DRAFT_OPEN) return fail_closed();
     uint64_t end = 0, size = draft->public.size;
     for (size_t i = 0; i < pieces->count; end = pieces->offsets[i] + pieces->sizes[i], i++)
-        if (pieces->offsets[i] < end || pieces->offsets[i] > size || pieces->sizes[i] > size - pieces->offsets[i])
-            return fail(POS_INVALID, "%lu bytes at offset %lu overlap the buffer before them or the end of a draft of %lu bytes",
-                        pieces->sizes[i], pieces->offsets[i], size);
+        if (pieces->offsets[i] < end || pieces->offsets[i] > size ||
+            pieces->sizes[i] > size - pieces->offsets[i])
+            return fail(
+                POS_INVALID,
+                "%lu bytes at offset %lu overlap the buffer before them or the end of a draft of %lu bytes",
+                pieces->sizes[i], pieces->offsets[i], size);
     if (!draft->copy) return fill(draft, pieces, end);
     for (size_t i = 0; i < pieces->count; i++)
         memmove((char *)draft->copy + pieces->offsets[i], pieces->sources[i], pieces->sizes[i]);
     return POS_OK;
 }
 
-pos_status pos_write(pos_view *view, const uint64_t *offsets, char *const *sources, const uint64_t *sizes, size_t count) {
+pos_status pos_write(pos_view *view, const uint64_t *offsets, char *const *sources, const uint64_t *sizes,
+                     size_t count) {
     store_view *draft = (store_view *)view;
     if (!lock_if_open(draft)) return fail_closed();
     pos_status status = write_pieces(draft, &(copy_pieces){offsets, sources, sizes, count});
@@ -151,7 +160,8 @@ static pos_status expose(store_view *draft) {
     pthread_mutex_unlock(&draft->store->gate);
     if (!draft->writes_through) return view_copy(draft);
     /* With small pages, one call is several times faster than the caller's fault on each. */
-    if (in_memory(draft->place) && (draft->store->huge_pages_refused || !backing_uses_huge_pages(draft->store)))
+    if (in_memory(draft->place) &&
+        (draft->store->huge_pages_refused || !backing_uses_huge_pages(draft->store)))
         os_populate(draft->public.data, draft->public.size);
     return POS_OK;
 }
@@ -180,7 +190,8 @@ static pos_status prepare_name(pos_store *store, const pos_naming *naming, uint3
     *name = 0;
     pos_status status = naming ? name_find_or_add(store, naming->name, name) : POS_OK;
     if (status || !naming || naming->replace || !NAME(store, *name)->object) return status;
-    return fail(POS_NAME_TAKEN, "an object is already named '%s': pass replace=True, or delete it first", naming->name);
+    return fail(POS_NAME_TAKEN, "an object is already named '%s': pass replace=True, or delete it first",
+                naming->name);
 }
 
 /* Needs the lock, and cannot fail. */
@@ -197,13 +208,16 @@ static void note_backed(store_view *draft) {
     if (!in_memory(draft->place) || in_slab(store, draft->place)) return;
     uint64_t end = draft->place + draft->public.size;
     /* The rest of the last huge page is not ours, so a trim may have taken it since. */
-    if (draft->target.collapsed_end && store->header->trims == draft->trims_at_start) end = ROUND_UP(end, HUGE_PAGE);
+    if (draft->target.collapsed_end && store->header->trims == draft->trims_at_start)
+        end = ROUND_UP(end, HUGE_PAGE);
     heap_note_backed(store, HEAP_PAGES, draft->place, end - draft->place);
 }
 
 static pos_id seal(store_view *draft, const pos_naming *naming) {
     pos_store *store = draft->store;
-    pos_status status = draft->draft == DRAFT_NONE ? fail_closed() : naming ? name_validate(naming->name) : POS_OK;
+    pos_status status = draft->draft == DRAFT_NONE ? fail_closed()
+                        : naming                   ? name_validate(naming->name)
+                                                   : POS_OK;
     if (!status && draft->draft == DRAFT_OPEN) status = freeze(draft);
     if (status || (status = store_enter(store))) return status;
     uint32_t slot = slot_of(draft->public.id), name;
@@ -245,7 +259,8 @@ void pos_view_close(pos_view *view) {
 }
 
 /* One visit to the lock, with no draft. Returns 0 if room must be made first. */
-static pos_id put_small(pos_store *store, const copy_pieces *pieces, uint64_t size, const pos_naming *naming) {
+static pos_id put_small(pos_store *store, const copy_pieces *pieces, uint64_t size,
+                        const pos_naming *naming) {
     pos_status status = store_enter(store);
     if (status) return status;
     uint32_t name, slot = 0;
@@ -253,7 +268,9 @@ static pos_id put_small(pos_store *store, const copy_pieces *pieces, uint64_t si
     if (!(status = prepare_name(store, naming, &name))) status = room_try(store, size, 0, &slot, &extent);
     if (slot)
         for (size_t i = 0; i < pieces->count; i++)
-            if (pieces->sizes[i]) memcpy(BYTES_AT(store, extent.offset + pieces->offsets[i]), pieces->sources[i], pieces->sizes[i]);
+            if (pieces->sizes[i])
+                memcpy(BYTES_AT(store, extent.offset + pieces->offsets[i]), pieces->sources[i],
+                       pieces->sizes[i]);
     pos_id result = slot ? publish(store, slot, naming, name) : status;
     if (name) name_settle(store, name);
     store_leave(store);

@@ -33,7 +33,8 @@ static void plan_file(const shared_label *label, store_plan *plan) {
     plan->heaps[HEAP_SLABS].unit_shift = SLAB_SHIFT;
     plan->heaps[HEAP_PAGES].unit_shift = (unsigned)__builtin_ctz(label->page_size);
     /* Twice the capacity, so that gaps between objects cost addresses rather than room. */
-    uint64_t wanted[HEAP_COUNT] = {label->identity.capacity, 2 * label->identity.capacity}, groups[HEAP_COUNT];
+    uint64_t wanted[HEAP_COUNT] = {label->identity.capacity, 2 * label->identity.capacity},
+             groups[HEAP_COUNT];
     for (unsigned heap = 0; heap < HEAP_COUNT; heap++) {
         groups[heap] = (wanted[heap] >> plan->heaps[heap].unit_shift) / GROUP_UNITS + 1;
         plan_table(plan, TABLE_GROUPS + heap, sizeof(shared_group), groups[heap]);
@@ -48,24 +49,30 @@ static void plan_file(const shared_label *label, store_plan *plan) {
     plan->marks_stride = ROUND_UP(label->slot_limit / 64 * sizeof(shared_marks), label->page_size);
     plan->marks_offset = plan_region(plan, plan->marks_stride * PROCESS_LIMIT, HEADER_BYTES);
     for (unsigned heap = 0; heap < HEAP_COUNT; heap++)
-        plan->heaps[heap].offset = plan_region(plan, groups[heap] * GROUP_UNITS << plan->heaps[heap].unit_shift, HUGE_PAGE);
+        plan->heaps[heap].offset =
+            plan_region(plan, groups[heap] * GROUP_UNITS << plan->heaps[heap].unit_shift, HUGE_PAGE);
 }
 
 pos_status label_parse(const shared_label *label, uint64_t file_size, store_plan *plan) {
     if (!label->magic) return fail(POS_NOT_FOUND, "the file is not a store yet");
-    if (label->magic != FORMAT_MAGIC) return fail(POS_BROKEN, "the file is not a pyobjstore store; remove it");
-    if (file_size < sizeof *label) return fail(POS_BROKEN, "the file is truncated inside its header; remove it");
+    if (label->magic != FORMAT_MAGIC)
+        return fail(POS_BROKEN, "the file is not a pyobjstore store; remove it");
+    if (file_size < sizeof *label)
+        return fail(POS_BROKEN, "the file is truncated inside its header; remove it");
     if (label->version != FORMAT_VERSION)
-        return fail(POS_BROKEN, "the store has format version %u and this pyobjstore reads version %d: upgrade pyobjstore",
-                    label->version, FORMAT_VERSION);
+        return fail(
+            POS_BROKEN,
+            "the store has format version %u and this pyobjstore reads version %d: upgrade pyobjstore",
+            label->version, FORMAT_VERSION);
     uint32_t slots = label->slot_limit;
-    if (label->checksum != checksum_of(label) || label->page_size != os_page_size() || slots < SLOT_LIMIT_MIN ||
-        slots > SLOT_MASK + 1 || slots & (slots - 1) || label->identity.capacity > CAPACITY_MAX ||
-        !memchr(label->identity.spill_path, 0, POS_PATH_MAX))
+    if (label->checksum != checksum_of(label) || label->page_size != os_page_size() ||
+        slots < SLOT_LIMIT_MIN || slots > SLOT_MASK + 1 || slots & (slots - 1) ||
+        label->identity.capacity > CAPACITY_MAX || !memchr(label->identity.spill_path, 0, POS_PATH_MAX))
         return fail(POS_BROKEN, "the file's header is damaged; remove it");
     plan_file(label, plan);
     if (file_size < plan->file_size)
-        return fail(POS_BROKEN, "the file is truncated to %lu of its %lu bytes; remove it", file_size, plan->file_size);
+        return fail(POS_BROKEN, "the file is truncated to %lu of its %lu bytes; remove it", file_size,
+                    plan->file_size);
     return POS_OK;
 }
 
@@ -76,6 +83,11 @@ pos_status label_read(int fd, shared_label *label, store_plan *plan, os_file *fi
     if (!error && label->magic) error = os_read(fd, label, sizeof *label, 0);
     if (!error || error == ENODATA) error = os_describe(fd, file);
     return error ? fail_system(error, "read the store's header") : label_parse(label, file->size, plan);
+}
+
+int pos_memory_file(const char *name) {
+    int fd = os_memory_file(name);
+    return fd < 0 ? fail_system(-fd, "make a file in memory") : fd;
 }
 
 pos_status pos_identify(int fd, pos_identity *identity) {
@@ -101,7 +113,9 @@ static pos_status write_label(int fd, const pos_identity *identity) {
         bool mostly_tables = plan.heaps[0].offset > plan.file_size / 2;
         if (mostly_tables && label.slot_limit > SLOT_LIMIT_MIN) label.slot_limit /= 2;
         else if (label.identity.capacity > MIB) label.identity.capacity /= 2;
-        else return fail(POS_SYSTEM, "a store needs %.0f MiB of addresses: raise `ulimit -v` and `ulimit -f`", in_mib(plan.file_size));
+        else
+            return fail(POS_SYSTEM, "a store needs %.0f MiB of addresses: raise `ulimit -v` and `ulimit -f`",
+                        in_mib(plan.file_size));
     }
     label.checksum = checksum_of(&label);
 
@@ -124,9 +138,10 @@ pos_status pos_format(int fd, const pos_identity *identity) {
         os_futex_wait(&never_woken, 0, 0.001);
 
     pos_identity existing;
-    pos_status status = error == EWOULDBLOCK ? fail(POS_BUSY, "another process of this job is setting up the store")
-                        : error              ? fail_system(error, "lock the store's file")
-                                             : pos_identify(own, &existing);
+    pos_status status = error == EWOULDBLOCK
+                            ? fail(POS_BUSY, "another process of this job is setting up the store")
+                        : error ? fail_system(error, "lock the store's file")
+                                : pos_identify(own, &existing);
     if (status == POS_NOT_FOUND) status = write_label(own, identity);
     os_unlock_file(own);
     os_close(own);

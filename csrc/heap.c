@@ -15,10 +15,10 @@ typedef struct {
 } unit_range;
 
 /* Visits each bitmap word that a range overlaps, with the mask of its bits there. */
-#define FOR_EACH_WORD(store, kind, range, group, word, mask)                                              \
-    for (uint64_t at_ = (range).first, word, mask; at_ < (range).end; at_ = (at_ | 63) + 1)               \
-        for (shared_group *group = (word = at_ / 64 % GROUP_WORDS, mask = mask_from(at_, (range).end),    \
-                                    GROUPS(store, kind) + at_ / GROUP_UNITS);                             \
+#define FOR_EACH_WORD(store, kind, range, group, word, mask)                                                 \
+    for (uint64_t at_ = (range).first, word, mask; at_ < (range).end; at_ = (at_ | 63) + 1)                  \
+        for (shared_group *group = (word = at_ / 64 % GROUP_WORDS, mask = mask_from(at_, (range).end),       \
+                                   GROUPS(store, kind) + at_ / GROUP_UNITS);                                 \
              group; group = NULL)
 
 static uint64_t mask_from(uint64_t unit, uint64_t end) {
@@ -44,10 +44,15 @@ static uint64_t known_units(pos_store *store, heap_kind kind) {
 static inline uint64_t next_unit(const shared_group *groups, unit_test test, uint64_t unit, uint64_t end) {
     for (; unit < end; unit = (unit | 63) + 1) {
         const shared_group *group = groups + unit / GROUP_UNITS;
-        uint64_t word = unit / 64 % GROUP_WORDS, used = group->used[word], warm = group->touched[word] & ~used;
-        uint64_t bits = test == USED ? used : test == FREE ? ~used : test == WARM ? warm
-                        : test == NOT_WARM ? ~warm : ~group->backed[word];
-        if ((bits &= UINT64_MAX << unit % 64)) return MIN(end, (unit & ~UINT64_C(63)) + (unsigned)__builtin_ctzll(bits));
+        uint64_t word = unit / 64 % GROUP_WORDS, used = group->used[word],
+                 warm = group->touched[word] & ~used;
+        uint64_t bits = test == USED       ? used
+                        : test == FREE     ? ~used
+                        : test == WARM     ? warm
+                        : test == NOT_WARM ? ~warm
+                                           : ~group->backed[word];
+        if ((bits &= UINT64_MAX << unit % 64))
+            return MIN(end, (unit & ~UINT64_C(63)) + (unsigned)__builtin_ctzll(bits));
     }
     return end;
 }
@@ -62,13 +67,14 @@ static uint64_t first_fit(pos_store *store, heap_kind kind, uint64_t count) {
         uint64_t end = (group + 1) * GROUP_UNITS, longest = 0;
         if (!refusals[group] || count < refusals[group]) {
             bool whole = searched <= group * GROUP_UNITS;
-            for (uint64_t start = MAX(searched, group * GROUP_UNITS); (start = next_unit(groups, FREE, start, end)) < end;
-                 start = searched) {
+            for (uint64_t start = MAX(searched, group * GROUP_UNITS);
+                 (start = next_unit(groups, FREE, start, end)) < end; start = searched) {
                 searched = next_unit(groups, USED, start, MIN(start + count, known));
                 if (searched == start + count || searched == known) return start;
                 longest = MAX(longest, searched - start);
             }
-            /* Longer runs are not noted, so that a free need only clear the refusal of one group before it. */
+            /* Longer runs are not noted, so that a free need only clear the refusal of one group before it.
+             */
             if (whole && longest < GROUP_UNITS) refusals[group] = (uint16_t)(longest + 1);
         }
         if (refusals[group] == 1 && group == heap->first_open_group) heap->first_open_group++;
@@ -100,12 +106,14 @@ bool heap_take(pos_store *store, heap_kind kind, uint64_t size, heap_extent *ext
     uint64_t count = ((size - 1) >> shift) + 1, first = first_fit(store, kind, count);
     unit_range range = {first, first + count};
     uint64_t last_group = (range.end - 1) / GROUP_UNITS, dirty_end = first;
-    if (table_grow(store, TABLE_REFUSALS + kind, last_group + 1) || table_grow(store, TABLE_GROUPS + kind, last_group + 1))
+    if (table_grow(store, TABLE_REFUSALS + kind, last_group + 1) ||
+        table_grow(store, TABLE_GROUPS + kind, last_group + 1))
         return false;
 
     const shared_group *groups = GROUPS(store, kind);
     FOR_EACH_WORD(store, kind, range, group, word, mask) {
-        if (group->touched[word] & mask) dirty_end = (at_ | 63) + 1 - (unsigned)__builtin_clzll(group->touched[word] & mask);
+        if (group->touched[word] & mask)
+            dirty_end = (at_ | 63) + 1 - (unsigned)__builtin_clzll(group->touched[word] & mask);
     }
     *extent = (heap_extent){
         .offset = store->plan.heaps[kind].offset + (first << shift),
@@ -120,7 +128,8 @@ bool heap_take(pos_store *store, heap_kind kind, uint64_t size, heap_extent *ext
 static bool is_known(pos_store *store, heap_kind kind, uint64_t offset, uint64_t size) {
     uint64_t start = offset - store->plan.heaps[kind].offset;
     uint64_t known = known_units(store, kind) << store->plan.heaps[kind].unit_shift;
-    return size && start < known && size <= known - start && start % (UINT64_C(1) << store->plan.heaps[kind].unit_shift) == 0;
+    return size && start < known && size <= known - start &&
+           start % (UINT64_C(1) << store->plan.heaps[kind].unit_shift) == 0;
 }
 
 bool heap_retake(pos_store *store, heap_kind kind, uint64_t offset, uint64_t size) {
@@ -162,7 +171,8 @@ void heap_note_backed(pos_store *store, heap_kind kind, uint64_t offset, uint64_
 
 static bool release_units(pos_store *store, heap_kind kind, int fd, unit_range range) {
     unsigned shift = store->plan.heaps[kind].unit_shift;
-    uint64_t offset = store->plan.heaps[kind].offset + (range.first << shift), count = range.end - range.first;
+    uint64_t offset = store->plan.heaps[kind].offset + (range.first << shift),
+             count = range.end - range.first;
     store->header->trims++;
     FOR_EACH_WORD(store, kind, range, group, word, mask) group->backed[word] &= ~mask;
     if (os_punch(fd, BYTES_AT(store, offset), offset, count << shift)) return false;
@@ -179,7 +189,8 @@ bool heap_trim_step(pos_store *store, heap_kind kind) {
         if (!before || !heap->warm_group_end) return false;
         uint64_t first_group = heap->warm_group_end - MIN(heap->warm_group_end, step_groups);
         uint64_t end = (uint64_t)heap->warm_group_end * GROUP_UNITS;
-        for (unit_range run = {0, first_group * GROUP_UNITS}; (run.first = next_unit(groups, WARM, run.end, end)) < end;) {
+        for (unit_range run = {0, first_group * GROUP_UNITS};
+             (run.first = next_unit(groups, WARM, run.end, end)) < end;) {
             run.end = next_unit(groups, NOT_WARM, run.first, end);
             if (!release_units(store, kind, backing_descriptor(store), run)) return false;
         }
@@ -224,10 +235,12 @@ bool heap_counts_agree(pos_store *store, heap_kind kind) {
 
 uint64_t heap_used_bytes(pos_store *store) {
     const shared_heap *heaps = DERIVED(store)->heaps;
-    return (heaps[HEAP_SLABS].used_units << SLAB_SHIFT) + heaps[HEAP_PAGES].used_units * store->label.page_size;
+    return (heaps[HEAP_SLABS].used_units << SLAB_SHIFT) +
+           heaps[HEAP_PAGES].used_units * store->label.page_size;
 }
 
 uint64_t heap_warm_bytes(pos_store *store) {
     const shared_heap *heaps = DERIVED(store)->heaps;
-    return (heaps[HEAP_SLABS].warm_units << SLAB_SHIFT) + heaps[HEAP_PAGES].warm_units * store->label.page_size;
+    return (heaps[HEAP_SLABS].warm_units << SLAB_SHIFT) +
+           heaps[HEAP_PAGES].warm_units * store->label.page_size;
 }

@@ -72,10 +72,12 @@ int pos_holder_pids(pos_store *store, pos_id id, int32_t *pids, int capacity) {
     if (status) return status;
     uint32_t slot = record_find_any(store, id);
     int count = slot ? 0 : fail_stale();
-    for (uint32_t process = 1; slot && process < COUNT(store, TABLE_PROCESSES) && count < capacity; process++) {
+    for (uint32_t process = 1; slot && process < COUNT(store, TABLE_PROCESSES) && count < capacity;
+         process++) {
         if (slot / 64 >= PROCESS(store, process)->mark_bytes / sizeof(shared_marks)) continue;
         const shared_marks *marks = &process_marks(store, process)[slot / 64];
-        if ((marks->bits[MARK_HOLD] | marks->bits[MARK_PIN]) >> slot % 64 & 1) pids[count++] = PROCESS(store, process)->pid;
+        if ((marks->bits[MARK_HOLD] | marks->bits[MARK_PIN]) >> slot % 64 & 1)
+            pids[count++] = PROCESS(store, process)->pid;
     }
     store_leave(store);
     return count;

@@ -48,10 +48,10 @@
 #define GROUP_WORDS (GROUP_UNITS / 64)
 
 /* A store that takes effect after everything before it, and before everything after it. */
-#define COMMIT(field, value)                                          \
-    do {                                                              \
-        atomic_store_explicit(&(field), value, memory_order_release); \
-        atomic_signal_fence(memory_order_seq_cst);                    \
+#define COMMIT(field, value)                                                                                 \
+    do {                                                                                                     \
+        atomic_store_explicit(&(field), value, memory_order_release);                                        \
+        atomic_signal_fence(memory_order_seq_cst);                                                           \
     } while (0)
 
 typedef enum { STATE_FREE, STATE_DRAFT, STATE_SEALED, STATE_ENDED } record_state;
@@ -65,12 +65,19 @@ typedef enum {
     LIST_FREE,
     LIST_IDLE_LARGE, /* can be spilled; least recently used first */
     LIST_IDLE_SMALL,
-    LIST_TRASH,      /* ended, with a spill file still to remove */
-    LIST_UNSETTLED,  /* has just lost its last parent */
+    LIST_TRASH,     /* ended, with a spill file still to remove */
+    LIST_UNSETTLED, /* has just lost its last parent */
     LIST_COUNT
 } record_list;
 
-typedef enum { TALLY_SEALED, TALLY_SPILLED, TALLY_STRANDED, TALLY_IDLE_LARGE, TALLY_IDLE_SMALL, TALLY_COUNT } tally_kind;
+typedef enum {
+    TALLY_SEALED,
+    TALLY_SPILLED,
+    TALLY_STRANDED,
+    TALLY_IDLE_LARGE,
+    TALLY_IDLE_SMALL,
+    TALLY_COUNT
+} tally_kind;
 
 typedef struct {
     uint64_t generation;
@@ -95,7 +102,7 @@ typedef struct {
     _Atomic pos_id target; /* 0 if the link is free */
     pos_id parent;         /* 0 for a ticket */
     uint64_t generation;
-    uint32_t position;     /* among the parent's children */
+    uint32_t position; /* among the parent's children */
     /* derived */
     uint32_t previous, next;
 } shared_link;

@@ -10,15 +10,16 @@
 
 static bool try_take(pos_store *store, uint64_t expected, uint64_t extra) {
     uint64_t ours = (uint64_t)store->pid << 32 | store->session.number | extra;
-    return atomic_compare_exchange_strong_explicit(&store->header->lock, &expected, ours, memory_order_acquire,
-                                                   memory_order_relaxed);
+    return atomic_compare_exchange_strong_explicit(&store->header->lock, &expected, ours,
+                                                   memory_order_acquire, memory_order_relaxed);
 }
 
 static int pid_in(uint64_t word) { return (int)(word >> 32); }
 
 static bool owner_is_dead(pos_store *store, uint64_t word) {
     /* A child may keep its dead parent's session alive (fork.c), but cannot finish its work. */
-    return session_is_dead(store, (uint32_t)(word & ~HAS_WAITERS), pid_in(word)) || session_pid_is_gone(store, pid_in(word));
+    return session_is_dead(store, (uint32_t)(word & ~HAS_WAITERS), pid_in(word)) ||
+           session_pid_is_gone(store, pid_in(word));
 }
 
 static pos_status wait_for_lock(pos_store *store, double patience, bool keep_gate) {
@@ -38,11 +39,14 @@ static pos_status wait_for_lock(pos_store *store, double patience, bool keep_gat
             recover(store);
             return POS_OK;
         } else if (!woken && os_now_seconds() >= deadline) {
-            return fail(POS_BUSY, "process %d holds the store's lock. If it is stopped (Ctrl-Z, a debugger), "
-                                  "continue it or kill it; nothing stored is lost", pid_in(word));
+            return fail(POS_BUSY,
+                        "process %d holds the store's lock. If it is stopped (Ctrl-Z, a debugger), "
+                        "continue it or kill it; nothing stored is lost",
+                        pid_in(word));
         } else if (word & HAS_WAITERS || atomic_compare_exchange_strong(lock, &word, word | HAS_WAITERS)) {
             if (!keep_gate) pthread_mutex_unlock(&store->gate);
-            woken = os_futex_wait(lock, (uint32_t)(word | HAS_WAITERS), NAP_SECONDS) && os_now_seconds() < deadline;
+            woken = os_futex_wait(lock, (uint32_t)(word | HAS_WAITERS), NAP_SECONDS) &&
+                    os_now_seconds() < deadline;
             if (!keep_gate) pthread_mutex_lock(&store->gate);
         }
     }
@@ -52,7 +56,8 @@ pos_status lock_acquire(pos_store *store, double patience, bool keep_gate) {
     pos_status status = try_take(store, 0, 0) ? POS_OK : wait_for_lock(store, patience, keep_gate);
     if (status || !store->header->damaged) return status;
     lock_release(store);
-    return fail(POS_BROKEN, "the store's index is damaged, by a stray write or a change to its file; remove the store");
+    return fail(POS_BROKEN,
+                "the store's index is damaged, by a stray write or a change to its file; remove the store");
 }
 
 bool lock_release(pos_store *store) {

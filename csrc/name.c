@@ -33,7 +33,8 @@ void name_reindex(pos_store *store) {
     for (uint32_t index = 1; index < COUNT(store, TABLE_NAMES); index++) {
         shared_name *name = NAME(store, index);
         bool in_use = name->object || name->claimant;
-        push(in_use ? bucket_of(store, name->hash = hash_of(name->text)) : &DERIVED(store)->free_name, name, index);
+        push(in_use ? bucket_of(store, name->hash = hash_of(name->text)) : &DERIVED(store)->free_name, name,
+             index);
     }
 }
 
@@ -77,7 +78,8 @@ void name_announce(pos_store *store) {
 
 void name_note_on_record(pos_store *store, uint32_t index, uint32_t slot) {
     RECORD(store, slot)->name = index;
-    RECORD(store, slot)->name_is_weak = !strncmp(NAME(store, index)->text, WEAK_PREFIX, sizeof WEAK_PREFIX - 1);
+    RECORD(store, slot)->name_is_weak =
+        !strncmp(NAME(store, index)->text, WEAK_PREFIX, sizeof WEAK_PREFIX - 1);
 }
 
 void name_bind(pos_store *store, uint32_t index, uint32_t slot) {

@@ -126,6 +126,21 @@ void os_thread_pull(pthread_t thread) {
 
 int os_duplicate(int fd) { return descriptor_or_errno(fcntl(fd, F_DUPFD_CLOEXEC, 3)); }
 
+/* In a program that runs with a standard stream closed, its output would otherwise land in our file. */
+static int above_standard_streams(long fd) {
+    if (fd < 0 || fd > STDERR_FILENO) return descriptor_or_errno(fd);
+    int moved = os_duplicate((int)fd);
+    close((int)fd);
+    return moved;
+}
+
+int os_memory_file(const char *name) {
+    int fd = above_standard_streams(memfd_create(name, MFD_CLOEXEC | MFD_ALLOW_SEALING));
+    int error = fd < 0 ? 0 : ERRNO_OF(fchmod(fd, 0600));
+    if (error) close(fd);
+    return error ? -error : fd;
+}
+
 int os_reopen(int fd) {
     char path[32];
     snprintf(path, sizeof path, "/proc/self/fd/%d", fd);
@@ -135,7 +150,8 @@ int os_reopen(int fd) {
 static int open_if_same(int folder, const char *entry, const os_file *wanted) {
     char target[POS_PATH_MAX] = {0};
     /* By name first: a stat of someone's file on a dead server would hang. */
-    if (readlinkat(folder, entry, target, sizeof target - 1) < 0 || !strstr(target, "pyobjstore")) return -ENOENT;
+    if (readlinkat(folder, entry, target, sizeof target - 1) < 0 || !strstr(target, "pyobjstore"))
+        return -ENOENT;
     int handle = os_open_in(folder, entry, O_PATH), fd = -ENOENT;
     if (handle < 0) return handle;
     os_file found = {0};
@@ -174,12 +190,7 @@ int os_open_private_folder(const char *path, bool create) {
 }
 
 int os_open_in(int folder, const char *name, int flags) {
-    int fd = descriptor_or_errno(TEMP_FAILURE_RETRY(openat(folder, name, flags | O_CLOEXEC, 0600)));
-    if (fd < 0 || fd > STDERR_FILENO) return fd;
-    /* The program runs with a standard stream closed, and its output must not land in our file. */
-    int moved = os_duplicate(fd);
-    close(fd);
-    return moved;
+    return above_standard_streams(TEMP_FAILURE_RETRY(openat(folder, name, flags | O_CLOEXEC, 0600)));
 }
 
 int os_close(int fd) { return close(fd) < 0 && errno != EINTR ? errno : 0; }
@@ -189,7 +200,8 @@ int os_remove_in(int folder, const char *name) { return ERRNO_OF(unlinkat(folder
 int os_describe(int fd, os_file *file) {
     struct stat status;
     if (fstat(fd, &status) < 0) return errno;
-    *file = (os_file){status.st_dev, status.st_ino, (uint64_t)status.st_size, (uint64_t)status.st_blocks * 512, status.st_nlink};
+    *file = (os_file){status.st_dev, status.st_ino, (uint64_t)status.st_size,
+                      (uint64_t)status.st_blocks * 512, status.st_nlink};
     return 0;
 }
 
@@ -204,7 +216,8 @@ int os_read(int fd, void *data, uint64_t size, uint64_t offset) {
 
 int os_write(int fd, const void *data, uint64_t size, uint64_t offset) {
     for (uint64_t done = 0; done < size;) {
-        long count = TEMP_FAILURE_RETRY(pwrite(fd, (const char *)data + done, size - done, (off_t)(offset + done)));
+        long count =
+            TEMP_FAILURE_RETRY(pwrite(fd, (const char *)data + done, size - done, (off_t)(offset + done)));
         if (count <= 0) return count ? errno : ENOSPC;
         done += (uint64_t)count;
     }
@@ -287,7 +300,8 @@ int os_test_byte(int fd, uint64_t byte, bool *locked) {
 /* ---- Memory ---- */
 
 static void *map_at(void *address, int placement, uint64_t size, bool shared, int fd, uint64_t offset) {
-    int flags = placement | (shared ? MAP_SHARED : MAP_PRIVATE) | MAP_NORESERVE | (fd < 0 ? MAP_ANONYMOUS : 0);
+    int flags =
+        placement | (shared ? MAP_SHARED : MAP_PRIVATE) | MAP_NORESERVE | (fd < 0 ? MAP_ANONYMOUS : 0);
     address = mmap(address, size, PROT_READ | PROT_WRITE, flags, fd, (off_t)offset);
     if (address == MAP_FAILED) return NULL;
     if (fd >= 0) madvise(address, size, MADV_DONTDUMP);
@@ -335,7 +349,9 @@ int os_set_inherited(void *address, uint64_t size, bool inherited) {
 
 int os_collapse(void *address, uint64_t size) { return ERRNO_OF(madvise(address, size, MADV_COLLAPSE)); }
 
-int os_populate(void *address, uint64_t size) { return ERRNO_OF(madvise(address, size, MADV_POPULATE_WRITE)); }
+int os_populate(void *address, uint64_t size) {
+    return ERRNO_OF(madvise(address, size, MADV_POPULATE_WRITE));
+}
 
 int os_touch(void *address, uint64_t size) {
     for (uint64_t done = 0, page = os_page_size(); done < size; done += page) {

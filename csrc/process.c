@@ -6,13 +6,17 @@ shared_marks *process_marks(pos_store *store, uint32_t process) {
     return (shared_marks *)BYTES_AT(store, store->plan.marks_offset + process * store->plan.marks_stride);
 }
 
-uint32_t *mark_count(shared_record *record, mark_kind kind) { return kind == MARK_HOLD ? &record->holders : &record->pinners; }
+uint32_t *mark_count(shared_record *record, mark_kind kind) {
+    return kind == MARK_HOLD ? &record->holders : &record->pinners;
+}
 
 pos_status mark_reserve(pos_store *store, uint32_t process, uint32_t slot) {
-    uint32_t *backed = &PROCESS(store, process)->mark_bytes, needed = (slot / 64 + 1) * (uint32_t)sizeof(shared_marks);
+    uint32_t *backed = &PROCESS(store, process)->mark_bytes,
+             needed = (slot / 64 + 1) * (uint32_t)sizeof(shared_marks);
     if (needed <= *backed) return POS_OK;
     needed = ROUND_UP(needed, store->label.page_size);
-    if (!backing_reserve(store, store->plan.marks_offset + process * store->plan.marks_stride + *backed, needed - *backed))
+    if (!backing_reserve(store, store->plan.marks_offset + process * store->plan.marks_stride + *backed,
+                         needed - *backed))
         return fail_no_table_memory(store);
     *backed = needed;
     return POS_OK;
@@ -38,7 +42,8 @@ pos_status mark_take(pos_store *store, uint32_t slot, use_kind use) {
     if (use == USE_HOLD) store_retain(store);
     else RECORD(store, slot)->pinned_again = true;
     store->used_slot_end = MAX(store->used_slot_end, slot + 1);
-    if (!mark_is_used(store, slot, mark_for(use))) set_mark(store, store->session.process, slot, mark_for(use), true);
+    if (!mark_is_used(store, slot, mark_for(use)))
+        set_mark(store, store->session.process, slot, mark_for(use), true);
     store->uses[slot][use]++;
     return POS_OK;
 }
@@ -61,7 +66,9 @@ pos_status process_add(pos_store *store, store_session *session, int pid) {
         process = first_free_entry(store);
     }
     pos_status status = table_grow(store, TABLE_PROCESSES, process + 1);
-    if (status || (status = mark_reserve(store, process, store->used_slot_end ? store->used_slot_end - 1 : 0))) return status;
+    if (status ||
+        (status = mark_reserve(store, process, store->used_slot_end ? store->used_slot_end - 1 : 0)))
+        return status;
 
     PROCESS(store, process)->has_claimed = false;
     COMMIT(PROCESS(store, process)->pid, pid);
@@ -87,7 +94,8 @@ void process_remove(pos_store *store, uint32_t process) {
 bool process_reap(pos_store *store, uint32_t process) {
     const shared_process *entry = PROCESS(store, process);
     uint32_t session = entry->session;
-    if (!session || session == store->session.number || !session_is_dead(store, session, entry->pid)) return false;
+    if (!session || session == store->session.number || !session_is_dead(store, session, entry->pid))
+        return false;
     process_remove(store, process);
     return true;
 }

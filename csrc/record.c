@@ -5,7 +5,10 @@
 
 uint32_t record_find_any(pos_store *store, pos_id id) {
     uint32_t slot = slot_of(id);
-    return slot < COUNT(store, TABLE_RECORDS) && id_of(store, slot) == id && RECORD(store, slot)->state != STATE_FREE ? slot : 0;
+    return slot < COUNT(store, TABLE_RECORDS) && id_of(store, slot) == id &&
+                   RECORD(store, slot)->state != STATE_FREE
+               ? slot
+               : 0;
 }
 
 uint32_t record_find(pos_store *store, pos_id id) {
@@ -14,8 +17,10 @@ uint32_t record_find(pos_store *store, pos_id id) {
 }
 
 pos_status fail_stale(void) {
-    return fail(POS_NOT_FOUND, "this Ref's object is gone: it was deleted, or freed when its last Ref was dropped. "
-                               "A pickle keeps an object only until it is first loaded; to keep it longer, keep a Ref or name it");
+    return fail(
+        POS_NOT_FOUND,
+        "this Ref's object is gone: it was deleted, or freed when its last Ref was dropped. "
+        "A pickle keeps an object only until it is first loaded; to keep it longer, keep a Ref or name it");
 }
 
 static void move_to_list(pos_store *store, uint32_t slot, record_list list) {
@@ -23,8 +28,10 @@ static void move_to_list(pos_store *store, uint32_t slot, record_list list) {
     shared_derived *derived = DERIVED(store);
     if (record->list == list) return;
     if (record->list) {
-        *(record->previous ? &RECORD(store, record->previous)->next : &derived->lists[record->list].first) = record->next;
-        *(record->next ? &RECORD(store, record->next)->previous : &derived->lists[record->list].last) = record->previous;
+        *(record->previous ? &RECORD(store, record->previous)->next : &derived->lists[record->list].first) =
+            record->next;
+        *(record->next ? &RECORD(store, record->next)->previous : &derived->lists[record->list].last) =
+            record->previous;
     }
     record->list = (uint8_t)list;
     if (!list) return;
@@ -38,7 +45,9 @@ static bool is_idle(const shared_record *record) {
     return record->state == STATE_SEALED && !record->pinners && in_memory(record->place);
 }
 
-static bool is_kept_by_name(const shared_record *record) { return record->name && (!record->name_is_weak || record->pinners); }
+static bool is_kept_by_name(const shared_record *record) {
+    return record->name && (!record->name_is_weak || record->pinners);
+}
 
 bool record_is_wanted(const shared_record *record) {
     return record->holders || record->tickets || record->parents || is_kept_by_name(record);
@@ -55,7 +64,8 @@ unsigned record_due_tallies(pos_store *store, const shared_record *record) {
     if (record->state != STATE_SEALED) return 0;
     bool stranded = record->tickets && !record->holders && !record->parents && !is_kept_by_name(record);
     return 1u << TALLY_SEALED | (unsigned)(record->place == PLACE_DISK) << TALLY_SPILLED |
-           (unsigned)stranded << TALLY_STRANDED | (unsigned)is_idle(record) << (in_slab(store, record->place) ? TALLY_IDLE_SMALL : TALLY_IDLE_LARGE);
+           (unsigned)stranded << TALLY_STRANDED |
+           (unsigned)is_idle(record) << (in_slab(store, record->place) ? TALLY_IDLE_SMALL : TALLY_IDLE_LARGE);
 }
 
 static void file_record(pos_store *store, uint32_t slot) {
@@ -130,7 +140,8 @@ static void end_one(pos_store *store, uint32_t slot) {
 
 static void settle_one(pos_store *store, uint32_t slot) {
     shared_record *record = RECORD(store, slot);
-    if ((record->state == STATE_SEALED && !record_is_wanted(record)) || (record->state == STATE_DRAFT && !record->pinners))
+    if ((record->state == STATE_SEALED && !record_is_wanted(record)) ||
+        (record->state == STATE_DRAFT && !record->pinners))
         end_one(store, slot);
     if (record->state == STATE_ENDED && !record->pinners) {
         record_move(store, slot, PLACE_NONE);

@@ -6,18 +6,20 @@
 #define MEASURE_ALWAYS_FROM (64 * MIB)
 #define NOTICE_EVERY_MS 60000
 #define REAP_EVERY_MS 10
-#define FILE_COST (64 * KIB) /* making a file takes as long as writing this much */
+#define FILE_COST (64 * KIB)   /* making a file takes as long as writing this much */
 #define TABLE_MARGIN (2 * MIB) /* left on the store's file system for the index to grow into */
 
 /* How much more memory can be taken without harm; negative if some should be given back. */
 static int64_t headroom(pos_store *store, int fd) {
-    int64_t room = (int64_t)MIN(fd < 0 ? UINT64_MAX : os_free_space(fd), CAPACITY_MAX) - (int64_t)TABLE_MARGIN;
+    int64_t room =
+        (int64_t)MIN(fd < 0 ? UINT64_MAX : os_free_space(fd), CAPACITY_MAX) - (int64_t)TABLE_MARGIN;
     uint64_t available, usage, limit = store->limits.memory_limit;
     if (os_read_number("/proc/meminfo", "MemAvailable:", &available))
         room = MIN(room, (int64_t)(available * KIB) - (int64_t)MIN(os_memory_size() / 16, 4096 * MIB));
     if (limit && os_read_number(store->limits.memory_usage_path, "", &usage)) {
         /* The page cache counts as usage, but the kernel drops it on demand. cgroup v1 says "total_". */
-        static const char *const keys[] = {"total_inactive_file ", "total_active_file ", "inactive_file ", "active_file "};
+        static const char *const keys[] = {"total_inactive_file ", "total_active_file ", "inactive_file ",
+                                           "active_file "};
         for (int i = 0; i < 2; i++) {
             uint64_t cache = 0;
             if (!os_read_number(store->limits.memory_stat_path, keys[i], &cache))
@@ -38,7 +40,9 @@ static void measure_ceiling(pos_store *store, uint64_t accounted) {
     store->ceiling = MIN((uint64_t)MAX(ceiling, 0), store->label.identity.capacity);
 }
 
-static bool is_small(uint64_t size, unsigned flags) { return size <= POS_SMALL_MAX && !(flags & POS_MUTABLE); }
+static bool is_small(uint64_t size, unsigned flags) {
+    return size <= POS_SMALL_MAX && !(flags & POS_MUTABLE);
+}
 
 static uint64_t growth_for(pos_store *store, uint64_t size, unsigned flags) {
     if (!is_small(size, flags)) return ROUND_UP(size, store->label.page_size);
@@ -46,10 +50,12 @@ static uint64_t growth_for(pos_store *store, uint64_t size, unsigned flags) {
 }
 
 static bool must_measure(pos_store *store, uint64_t growth) {
-    return growth >= MEASURE_ALWAYS_FROM || (growth && os_now_ms() - store->ceiling_measured_ms >= MEASURE_EVERY_MS);
+    return growth >= MEASURE_ALWAYS_FROM ||
+           (growth && os_now_ms() - store->ceiling_measured_ms >= MEASURE_EVERY_MS);
 }
 
-static pos_status take_memory(pos_store *store, uint64_t size, unsigned flags, uint32_t *slot, heap_extent *extent) {
+static pos_status take_memory(pos_store *store, uint64_t size, unsigned flags, uint32_t *slot,
+                              heap_extent *extent) {
     uint64_t growth = growth_for(store, size, flags);
     pos_status status = record_spare(store, slot);
     bool placed = !status && (!growth || heap_used_bytes(store) + growth <= store->ceiling);
@@ -66,7 +72,9 @@ static pos_status take_memory(pos_store *store, uint64_t size, unsigned flags, u
 
 pos_status room_try(pos_store *store, uint64_t size, unsigned flags, uint32_t *slot, heap_extent *extent) {
     *slot = 0;
-    return must_measure(store, growth_for(store, size, flags)) ? POS_OK : take_memory(store, size, flags, slot, extent);
+    return must_measure(store, growth_for(store, size, flags))
+               ? POS_OK
+               : take_memory(store, size, flags, slot, extent);
 }
 
 /* Leaves the lock. Sets *spilled unless the disk refused. */
@@ -103,22 +111,27 @@ static pos_status spill_and_leave(pos_store *store, uint32_t slot, bool *spilled
 /* Spilling must be able to make the room, at a cost in proportion: else the new object goes to disk. */
 static uint32_t choose_victim(pos_store *store, uint64_t growth, uint64_t budget) {
     const shared_derived *derived = DERIVED(store);
-    uint64_t used = heap_used_bytes(store), ceiling = store->ceiling, large = derived->tallies[TALLY_IDLE_LARGE].bytes;
+    uint64_t used = heap_used_bytes(store), ceiling = store->ceiling,
+             large = derived->tallies[TALLY_IDLE_LARGE].bytes;
     bool machine_is_short = used > ceiling;
     if (!budget) return 0;
     if (machine_is_short || used + growth <= ceiling + large) return record_next_to_spill(store);
-    uint64_t slabs_needed = ((used + growth - ceiling - large - 1) >> SLAB_SHIFT) + 1, slabs = derived->heaps[HEAP_SLABS].used_units;
+    uint64_t slabs_needed = ((used + growth - ceiling - large - 1) >> SLAB_SHIFT) + 1,
+             slabs = derived->heaps[HEAP_SLABS].used_units;
     if (slabs_needed > slabs) return 0;
     uint64_t files = slabs_needed * (derived->tallies[TALLY_IDLE_SMALL].objects / slabs);
     return files * FILE_COST <= budget ? record_next_to_spill(store) : 0;
 }
 
 static pos_status notice_stranded(pos_store *store, uint32_t victim) {
-    if (!(RECORD(store, victim)->tallies >> TALLY_STRANDED & 1) || os_now_ms() < store->next_notice_ms) return POS_OK;
+    if (!(RECORD(store, victim)->tallies >> TALLY_STRANDED & 1) || os_now_ms() < store->next_notice_ms)
+        return POS_OK;
     store->next_notice_ms = os_now_ms() + NOTICE_EVERY_MS;
-    return fail(POS_NOTICE, "spilling to disk: %lu objects (%.1f MiB) are kept only by pickled Refs that no process has "
-                            "loaded. If those pickles will never be loaded, delete() their objects",
-                DERIVED(store)->tallies[TALLY_STRANDED].objects, in_mib(DERIVED(store)->tallies[TALLY_STRANDED].bytes));
+    return fail(POS_NOTICE,
+                "spilling to disk: %lu objects (%.1f MiB) are kept only by pickled Refs that no process has "
+                "loaded. If those pickles will never be loaded, delete() their objects",
+                DERIVED(store)->tallies[TALLY_STRANDED].objects,
+                in_mib(DERIVED(store)->tallies[TALLY_STRANDED].bytes));
 }
 
 pos_status room_make(pos_store *store, uint64_t size, unsigned flags, uint32_t *slot, heap_extent *extent) {

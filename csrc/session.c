@@ -32,7 +32,8 @@ pos_status session_begin(pos_store *store, store_session *session, bool may_fail
     while (!number);
     void *anchor = anchor_lock(store, number);
     /* A shortage is no reason to go unwatched for life, if the caller can try again. */
-    if (!anchor && may_fail && (errno == EMFILE || errno == ENFILE || errno == ENOMEM)) return fail_system(errno, "join the store");
+    if (!anchor && may_fail && (errno == EMFILE || errno == ENFILE || errno == ENOMEM))
+        return fail_system(errno, "join the store");
     *session = (store_session){.number = anchor ? number : number | UNWATCHED, .anchor = anchor};
     return POS_OK;
 }
@@ -45,12 +46,15 @@ void session_forget(pos_store *store, store_session *session) {
 /* Comes before this process writes its pid anywhere. */
 void session_note_namespace(pos_store *store) {
     uint64_t ours = os_pid_namespace(), first = 0;
-    if (!ours || (!atomic_compare_exchange_strong(&store->header->pid_namespace, &first, ours) && first != ours))
+    if (!ours ||
+        (!atomic_compare_exchange_strong(&store->header->pid_namespace, &first, ours) && first != ours))
         store->header->spans_namespaces = true;
     store->pid = os_pid();
 }
 
-bool session_pid_is_gone(pos_store *store, int pid) { return !store->header->spans_namespaces && os_pid_is_gone(pid); }
+bool session_pid_is_gone(pos_store *store, int pid) {
+    return !store->header->spans_namespaces && os_pid_is_gone(pid);
+}
 
 bool session_is_dead(pos_store *store, uint32_t number, int pid) {
     int fd = number & UNWATCHED ? -1 : backing_descriptor(store);

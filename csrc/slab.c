@@ -37,7 +37,8 @@ static void list_open(pos_store *store, uint32_t index) {
 }
 
 static void unlist(pos_store *store, const shared_slab *slab) {
-    *(slab->previous ? &SLAB(store, slab->previous)->next : &DERIVED(store)->open_slabs[slab->chunk_steps]) = slab->next;
+    *(slab->previous ? &SLAB(store, slab->previous)->next : &DERIVED(store)->open_slabs[slab->chunk_steps]) =
+        slab->next;
     if (slab->next) SLAB(store, slab->next)->previous = slab->previous;
 }
 
@@ -83,8 +84,10 @@ uint64_t slab_take(pos_store *store, uint64_t size) {
 }
 
 static bool is_chunk(pos_store *store, uint64_t offset, uint64_t size) {
-    return size <= POS_SMALL_MAX && offset >= offset_of(store, 1) && index_of(store, offset) < COUNT(store, TABLE_SLABS) &&
-           offset % SLAB_BYTES % slab_chunk_size(size) == 0 && offset % SLAB_BYTES + slab_chunk_size(size) <= SLAB_BYTES;
+    return size <= POS_SMALL_MAX && offset >= offset_of(store, 1) &&
+           index_of(store, offset) < COUNT(store, TABLE_SLABS) &&
+           offset % SLAB_BYTES % slab_chunk_size(size) == 0 &&
+           offset % SLAB_BYTES + slab_chunk_size(size) <= SLAB_BYTES;
 }
 
 bool slab_is_taken(pos_store *store, uint64_t offset, uint64_t size) {

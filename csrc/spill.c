@@ -39,7 +39,9 @@ int spill_write(pos_store *store, pos_id id, const void *bytes, uint64_t written
     int fd = spill_open(store, id, O_RDWR | O_CREAT | O_TRUNC);
     if (fd < 0) return fd;
     /* Asking first spares other programs a moment with a full disk. */
-    int error = size > os_free_space(fd) ? ENOSPC : written < size || size >= MIB ? os_allocate_disk(fd, size) : 0;
+    int error = size > os_free_space(fd)        ? ENOSPC
+                : written < size || size >= MIB ? os_allocate_disk(fd, size)
+                                                : 0;
     if (!error) error = os_write(fd, bytes, written, 0);
     int late_error = os_close(fd);
     if (error || (error = late_error)) spill_remove(store, id);
@@ -50,15 +52,19 @@ pos_status spill_fail(pos_store *store, int error, uint64_t size) {
     const char *path = store->label.identity.spill_path;
     if (error == EMFILE) return fail_system(error, "open a spill file");
     if (error != ENOSPC && error != EDQUOT && error != EFBIG)
-        return fail(POS_SYSTEM, "the store's memory is full and it cannot spill to %s: %s. "
-                                "Set PYOBJSTORE_SPILL_DIR to a writable folder on a disk", path, strerror(error));
+        return fail(POS_SYSTEM,
+                    "the store's memory is full and it cannot spill to %s: %s. "
+                    "Set PYOBJSTORE_SPILL_DIR to a writable folder on a disk",
+                    path, strerror(error));
     int folder = os_open_private_folder(path, false);
     uint64_t disk_free = folder < 0 ? 0 : os_free_space(folder);
     if (folder >= 0) os_close(folder);
-    return fail(POS_FULL, "no room for an object of %lu bytes (%.1f MiB): the store may use %.1f MiB of memory, and the disk "
-                          "under %s has %.1f MiB free (%s). Nothing stored is lost. Drop or delete objects, or set "
-                          "PYOBJSTORE_SPILL_DIR or PYOBJSTORE_CAPACITY",
-                size, in_mib(size), in_mib(store->ceiling), path, in_mib(disk_free), strerror(error));
+    return fail(
+        POS_FULL,
+        "no room for an object of %lu bytes (%.1f MiB): the store may use %.1f MiB of memory, and the disk "
+        "under %s has %.1f MiB free (%s). Nothing stored is lost. Drop or delete objects, or set "
+        "PYOBJSTORE_SPILL_DIR or PYOBJSTORE_CAPACITY",
+        size, in_mib(size), in_mib(store->ceiling), path, in_mib(disk_free), strerror(error));
 }
 
 /* Mapping a file that something has cut short would raise SIGBUS. */
@@ -68,6 +74,6 @@ pos_status spill_open_whole(pos_store *store, pos_id id, uint64_t size, int flag
     if (!error && file.size >= size) return POS_OK;
     if (*fd >= 0) os_close(*fd);
     if (error && error != ENOENT) return fail_system(error, "open a spill file");
-    return fail(POS_BROKEN, "this object's spill file %s/%s was %s by another program", store->label.identity.spill_path,
-                name_of(id).text, error ? "removed" : "truncated");
+    return fail(POS_BROKEN, "this object's spill file %s/%s was %s by another program",
+                store->label.identity.spill_path, name_of(id).text, error ? "removed" : "truncated");
 }

@@ -9,7 +9,8 @@ static pos_store *_Atomic job_store;
 static uint64_t uses_size(const pos_store *store) { return store->label.slot_limit * sizeof *store->uses; }
 
 static void leave_for_good(pos_store *store) {
-    if (!store->session.process || store->backs_a_child || store_enter_to_tidy(store, PATIENCE_SECONDS)) return;
+    if (!store->session.process || store->backs_a_child || store_enter_to_tidy(store, PATIENCE_SECONDS))
+        return;
     bool is_last = DERIVED(store)->processes == 1;
     store_leave(store);
     /* A named store outlives us, and nobody would be there to let its warm memory decay. */

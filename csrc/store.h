@@ -81,8 +81,12 @@ struct pos_store {
 #define BYTES_AT(store, offset) ((char *)(store)->header + (offset))
 
 static inline uint32_t slot_of(pos_id id) { return (uint32_t)id & SLOT_MASK; }
-static inline pos_id make_id(uint64_t generation, uint32_t slot) { return (pos_id)(generation << SLOT_BITS | slot); }
-static inline pos_id id_of(pos_store *store, uint32_t slot) { return make_id(RECORD(store, slot)->generation, slot); }
+static inline pos_id make_id(uint64_t generation, uint32_t slot) {
+    return (pos_id)(generation << SLOT_BITS | slot);
+}
+static inline pos_id id_of(pos_store *store, uint32_t slot) {
+    return make_id(RECORD(store, slot)->generation, slot);
+}
 static inline bool in_memory(uint64_t place) { return place > PLACE_DISK; }
 
 /* error.c (unlocked) */
@@ -97,9 +101,9 @@ pos_status label_parse(const shared_label *label, uint64_t file_size, store_plan
 pos_status label_read(int fd, shared_label *label, store_plan *plan, os_file *file);
 
 /* backing.c */
-int backing_descriptor(pos_store *store);                              /* unlocked; -1 if there is none */
-bool backing_reserve(pos_store *store, uint64_t offset, uint64_t size); /* unlocked */
-bool backing_uses_huge_pages(pos_store *store);                        /* unlocked */
+int backing_descriptor(pos_store *store);                                /* unlocked; -1 if there is none */
+bool backing_reserve(pos_store *store, uint64_t offset, uint64_t size);  /* unlocked */
+bool backing_uses_huge_pages(pos_store *store);                          /* unlocked */
 bool backing_collapse(pos_store *store, uint64_t offset, uint64_t size); /* unlocked */
 /* Makes a table's first `count` entries safe to touch, and counts them as used. */
 pos_status table_grow(pos_store *store, table_kind kind, uint64_t count);
@@ -109,8 +113,8 @@ pos_status fail_no_table_memory(pos_store *store);
 /* heap.c. Offsets and sizes are bytes of the file. */
 typedef struct {
     uint64_t offset;
-    uint64_t backed_size; /* this much of its start needs no reserving */
-    uint64_t dirty_size;  /* past this it is known to be zeros */
+    uint64_t backed_size;          /* this much of its start needs no reserving */
+    uint64_t dirty_size;           /* past this it is known to be zeros */
     bool starts_fresh, ends_fresh; /* nothing else has touched the huge page that it starts or ends in */
 } heap_extent;
 bool heap_take(pos_store *store, heap_kind kind, uint64_t size, heap_extent *extent);
@@ -132,11 +136,13 @@ uint64_t slab_take(pos_store *store, uint64_t size); /* 0 if there is no memory 
 bool slab_retake(pos_store *store, uint64_t offset, uint64_t size);
 void slab_give(pos_store *store, uint64_t offset);
 bool slab_is_taken(pos_store *store, uint64_t offset, uint64_t size);
-static inline bool in_slab(pos_store *store, uint64_t offset) { return offset < store->plan.heaps[HEAP_PAGES].offset; }
+static inline bool in_slab(pos_store *store, uint64_t offset) {
+    return offset < store->plan.heaps[HEAP_PAGES].offset;
+}
 
 /* record.c */
-uint32_t record_find(pos_store *store, pos_id id);      /* the slot of a sealed object, or 0 */
-uint32_t record_find_any(pos_store *store, pos_id id);  /* in any state but free */
+uint32_t record_find(pos_store *store, pos_id id);     /* the slot of a sealed object, or 0 */
+uint32_t record_find_any(pos_store *store, pos_id id); /* in any state but free */
 pos_status fail_stale(void);
 pos_status record_spare(pos_store *store, uint32_t *slot);
 void record_begin(pos_store *store, uint32_t slot, uint64_t size, uint64_t place, unsigned flags);
@@ -186,9 +192,9 @@ pos_status mark_take(pos_store *store, uint32_t slot, use_kind kind); /* cannot 
 void mark_drop(pos_store *store, uint32_t slot, use_kind kind);
 bool mark_is_used(pos_store *store, uint32_t slot, mark_kind kind); /* by this process */
 uint32_t *mark_count(shared_record *record, mark_kind kind);
-#define FOR_EACH_MARK(store, process, kind, slot)                                                          \
-    for (uint32_t word_ = 0; word_ < PROCESS(store, process)->mark_bytes / sizeof(shared_marks); word_++) \
-        for (uint64_t bits_ = process_marks(store, process)[word_].bits[kind], slot;                       \
+#define FOR_EACH_MARK(store, process, kind, slot)                                                            \
+    for (uint32_t word_ = 0; word_ < PROCESS(store, process)->mark_bytes / sizeof(shared_marks); word_++)    \
+        for (uint64_t bits_ = process_marks(store, process)[word_].bits[kind], slot;                         \
              bits_ && (slot = word_ * 64u + (unsigned)__builtin_ctzll(bits_), true); bits_ &= bits_ - 1)
 
 /* recover.c */
@@ -238,7 +244,7 @@ typedef struct {
 typedef struct {
     heap_extent extent;
     uint64_t size;
-    uint64_t written; /* every byte before this is the object's own */
+    uint64_t written;   /* every byte before this is the object's own */
     bool collapsed_end; /* the rest of its last huge page has memory too */
 } copy_target;
 /* Writes the pieces, and zeros wherever else the target is unwritten before `end`.

@@ -51,10 +51,13 @@ pos_status view_new(pos_store *store, store_view **view) {
 static char *map_file(store_view *view, bool shared) {
     bool on_disk = !in_memory(view->place);
     int fd = on_disk ? -1 : backing_descriptor(view->store);
-    if (on_disk ? spill_open_whole(view->store, view->public.id, view->public.size, shared ? O_RDWR : O_RDONLY, &fd) : fd < 0)
+    if (on_disk ? spill_open_whole(view->store, view->public.id, view->public.size,
+                                   shared ? O_RDWR : O_RDONLY, &fd)
+                : fd < 0)
         return NULL;
-    char *mapping = view->mapping ? os_map(view->mapping, view->mapping_size, shared, fd, view->mapping_offset)
-                                  : os_map_aligned(view->mapping_size, shared, fd, view->mapping_offset);
+    char *mapping = view->mapping
+                        ? os_map(view->mapping, view->mapping_size, shared, fd, view->mapping_offset)
+                        : os_map_aligned(view->mapping_size, shared, fd, view->mapping_offset);
     if (!mapping) fail_system(errno, "map an object");
     if (on_disk) os_close(fd);
     return mapping;
@@ -63,8 +66,10 @@ static char *map_file(store_view *view, bool shared) {
 bool view_map(store_view *view, bool shared) {
     /* The kernel maps a huge page as one only if the mapping covers all of it. */
     uint64_t start = in_memory(view->place) ? view->place : 0;
-    uint64_t step = in_memory(view->place) && !in_slab(view->store, start) && backing_uses_huge_pages(view->store)
-                        ? HUGE_PAGE : view->store->label.page_size;
+    uint64_t step =
+        in_memory(view->place) && !in_slab(view->store, start) && backing_uses_huge_pages(view->store)
+            ? HUGE_PAGE
+            : view->store->label.page_size;
     view->mapping_offset = ROUND_DOWN(start, step);
     view->mapping_size = ROUND_UP(start + view->public.size, step) - view->mapping_offset;
     if (!(shared || may_map()) || !(view->mapping = map_file(view, shared))) return false;
@@ -174,8 +179,11 @@ int pos_read(pos_store *store, pos_id id, char *buffer, uint64_t size) {
     uint64_t place = slot ? RECORD(store, slot)->place : PLACE_NONE;
     bool quick = in_memory(place) && size <= POS_SMALL_MAX;
     if (!slot) status = fail_stale();
-    else if (size > RECORD(store, slot)->size) status = fail(POS_INVALID, "the object has fewer than %lu bytes", size);
-    else status = quick ? read_bytes(store, id, place, buffer + start, size) : mark_take(store, slot, USE_CALL_PIN);
+    else if (size > RECORD(store, slot)->size)
+        status = fail(POS_INVALID, "the object has fewer than %lu bytes", size);
+    else
+        status =
+            quick ? read_bytes(store, id, place, buffer + start, size) : mark_take(store, slot, USE_CALL_PIN);
     store_leave(store);
     if (!status && !quick) {
         status = read_bytes(store, id, place, buffer + start, size);

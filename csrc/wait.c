@@ -22,7 +22,8 @@ static pos_id wait_for(pos_store *store, attempt_function attempt, void *request
 
         /* Only the first event wakes us; a wait for many names must not look them all up after each. */
         double nap_end = os_now_seconds() + MIN(left, NAP_SECONDS);
-        for (uint32_t now; (now = header->name_events) - start < needed && (left = nap_end - os_now_seconds()) > 0;)
+        for (uint32_t now;
+             (now = header->name_events) - start < needed && (left = nap_end - os_now_seconds()) > 0;)
             os_futex_wait(&header->name_events, now, now == start ? left : MIN(left, 0.0005));
     }
 }
@@ -33,7 +34,9 @@ typedef struct {
     uint64_t *size;
 } name_request;
 
-static uint32_t slot_named(pos_store *store, uint32_t name) { return name ? slot_of(NAME(store, name)->object) : 0; }
+static uint32_t slot_named(pos_store *store, uint32_t name) {
+    return name ? slot_of(NAME(store, name)->object) : 0;
+}
 
 static pos_id hold_found(pos_store *store, uint32_t slot, uint64_t *size) {
     pos_status status = mark_take(store, slot, USE_HOLD);
@@ -53,18 +56,21 @@ pos_id pos_find(pos_store *store, const char *name, double timeout_seconds, uint
     pos_id result = name_validate(name);
     if (!result) result = wait_for(store, attempt_find, &(name_request){name, 0, size}, timeout_seconds);
     if (result != POS_TIMEOUT) return result;
-    return timeout_seconds == 0 ? fail(POS_NOT_FOUND, "no object is named '%s'", name)
-                                : fail(POS_TIMEOUT, "no object was named '%s' within %g s", name, timeout_seconds);
+    return timeout_seconds == 0
+               ? fail(POS_NOT_FOUND, "no object is named '%s'", name)
+               : fail(POS_TIMEOUT, "no object was named '%s' within %g s", name, timeout_seconds);
 }
 
 static pos_id attempt_claim(pos_store *store, void *argument, uint32_t *events_needed) {
     const name_request *request = argument;
     uint32_t name = name_find(store, request->name), slot = slot_named(store, name);
-    if (slot && RECORD(store, slot)->version == request->version) return hold_found(store, slot, request->size);
+    if (slot && RECORD(store, slot)->version == request->version)
+        return hold_found(store, slot, request->size);
     uint32_t claimant = name ? NAME(store, name)->claimant : 0;
     if (claimant && !process_reap(store, claimant)) {
         *events_needed = 1;
-        return fail(POS_TIMEOUT, "process %d is still loading '%s'", PROCESS(store, claimant)->pid, request->name);
+        return fail(POS_TIMEOUT, "process %d is still loading '%s'", PROCESS(store, claimant)->pid,
+                    request->name);
     }
     pos_status status = name_find_or_add(store, request->name, &name);
     if (status) return status;
@@ -73,9 +79,11 @@ static pos_id attempt_claim(pos_store *store, void *argument, uint32_t *events_n
     return 0;
 }
 
-pos_id pos_claim(pos_store *store, const char *name, uint64_t version, double timeout_seconds, uint64_t *size) {
+pos_id pos_claim(pos_store *store, const char *name, uint64_t version, double timeout_seconds,
+                 uint64_t *size) {
     pos_status status = name_validate(name);
-    return status ? status : wait_for(store, attempt_claim, &(name_request){name, version, size}, timeout_seconds);
+    return status ? status
+                  : wait_for(store, attempt_claim, &(name_request){name, version, size}, timeout_seconds);
 }
 
 pos_status pos_unclaim(pos_store *store, const char *text) {
@@ -103,6 +111,8 @@ static pos_id attempt_many(pos_store *store, void *argument, uint32_t *events_ne
     return fail(POS_TIMEOUT, "only %zu of the %zu names wanted exist", found, request->wanted);
 }
 
-pos_status pos_wait(pos_store *store, char *const *names, size_t count, size_t wanted, double timeout_seconds, char *present) {
-    return (pos_status)wait_for(store, attempt_many, &(many_request){names, count, wanted, present}, timeout_seconds);
+pos_status pos_wait(pos_store *store, char *const *names, size_t count, size_t wanted, double timeout_seconds,
+                    char *present) {
+    return (pos_status)wait_for(store, attempt_many, &(many_request){names, count, wanted, present},
+                                timeout_seconds);
 }

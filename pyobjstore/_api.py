@@ -50,19 +50,22 @@ def put(value: T, name: str | None = None, *, replace: bool = False) -> Ref[T]:
 
 
 @overload
-def get(key: Ref[T], timeout: float | None = 0, *, readonly: bool = False) -> T: ...
+def get(key: Ref[T], timeout: float | None = 0, *, readonly: bool = False, device: Any = None) -> T: ...
 @overload
-def get(key: str, timeout: float | None = 0, *, readonly: bool = False) -> Any: ...
+def get(key: str, timeout: float | None = 0, *, readonly: bool = False, device: Any = None) -> Any: ...
 @overload
-def get(key: Sequence[Ref[Any] | str], timeout: float | None = 0, *, readonly: bool = False) -> list[Any]: ...
-def get(key: Any, timeout: float | None = 0, *, readonly: bool = False) -> Any:
+def get(
+    key: Sequence[Ref[Any] | str], timeout: float | None = 0, *, readonly: bool = False, device: Any = None
+) -> list[Any]: ...
+def get(key: Any, timeout: float | None = 0, *, readonly: bool = False, device: Any = None) -> Any:
     """The value of a Ref or name, as the caller's own; a list for a list.
 
     `timeout` is how long to wait for names, in all: 0 fails at once and None waits for ever.
+    With `device`, such as "cuda", torch tensors arrive there, and so does a bare array, as a tensor.
     """
     if type(key) is Ref:
-        return key._get(readonly, False)
-    return (_job or _open_job()).get(key, timeout, readonly=readonly)
+        return key._get(readonly, False) if device is None else key.get(device=device)
+    return (_job or _open_job()).get(key, timeout, readonly=readonly, device=device)
 
 
 def find(name: str, timeout: float | None = 0) -> Ref[Any]:

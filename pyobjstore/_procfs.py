@@ -13,6 +13,8 @@ import os
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from pyobjstore._binding import call, lib
+
 _LINK_PREFIX = "/memfd:pyobjstore:"
 
 
@@ -27,9 +29,9 @@ class Sighting(NamedTuple):
 
 def create_memfd(job_key: str = "") -> Sighting:
     store_id = os.urandom(12).hex()
-    fd = os.memfd_create(f"pyobjstore:{store_id}:{job_key}", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
-    os.fchmod(fd, 0o600)
-    return Sighting(own_pid(), above_standard_streams(fd), store_id, job_key)
+    # Not os.memfd_create, which conda's builds of Python lack.
+    fd = call(lib.pos_memory_file, f"pyobjstore:{store_id}:{job_key}".encode())
+    return Sighting(own_pid(), fd, store_id, job_key)
 
 
 def look_at(pid: int, fd: int) -> Sighting | None:

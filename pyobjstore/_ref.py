@@ -71,9 +71,13 @@ class Ref(_frames.Handle, Generic[T_co]):
         if self._connection is not None:
             release(self._connection.handle, self._id)
 
-    def get(self, *, readonly: bool = False, shared: bool = False) -> T_co:
+    def get(self, *, readonly: bool = False, shared: bool = False, device: Any = None) -> T_co:
         """The value, as the caller's own. With `shared`, a mutable array on the store's own pages."""
-        value: T_co = self._get(readonly, shared)
+        value: T_co
+        if device is None:
+            value = self._get(readonly, shared)
+        else:
+            value = _lazy.module("pyobjstore._codecs.to_device").load(self, device)
         return value
 
     def _get(self, readonly: bool, shared: bool) -> Any:

@@ -17,6 +17,7 @@ from collections.abc import Callable, Container
 from pyobjstore import _lazy, _procfs, limits
 from pyobjstore.errors import InvalidArgumentError
 
+_F_OFD_GETLK, _F_OFD_SETLK = 36, 37  # conda's builds of Python do not name them
 _FLOCK = struct.Struct("hhqqi4x")
 
 
@@ -63,7 +64,7 @@ class Claim:
         with contextlib.suppress(OSError):
             self._fd = _procfs.above_standard_streams(os.open(os.path.dirname(folder), os.O_DIRECTORY))
             self._status = os.fstat(self._fd)
-            fcntl.fcntl(self._fd, fcntl.F_OFD_SETLK, _byte_lock(fcntl.F_RDLCK, store_id))
+            fcntl.fcntl(self._fd, _F_OFD_SETLK, _byte_lock(fcntl.F_RDLCK, store_id))
 
     def give_up(self, exiting: bool = False) -> None:
         """Also removes the folder if the store ends with this process's use of it."""
@@ -105,7 +106,7 @@ def sweep(base: str, named_place: Callable[[], tuple[str, Container[str]]]) -> N
 def _is_in_use(folder: str, store_id: str, ignoring_pid: int = 0) -> bool:
     fd = os.open(os.path.dirname(folder), os.O_RDONLY | os.O_DIRECTORY | os.O_CLOEXEC)
     try:
-        answer = fcntl.fcntl(fd, fcntl.F_OFD_GETLK, _byte_lock(fcntl.F_WRLCK, store_id))
+        answer = fcntl.fcntl(fd, _F_OFD_GETLK, _byte_lock(fcntl.F_WRLCK, store_id))
     finally:
         os.close(fd)
     # Without the lock: a process that has only imported the package, or has closed its descriptors.

@@ -122,30 +122,45 @@ class Store:
         return draft.ref
 
     @overload
-    def get(self, key: Ref[T], timeout: float | None = 0, *, readonly: bool = False) -> T: ...
-    @overload
-    def get(self, key: str, timeout: float | None = 0, *, readonly: bool = False) -> Any: ...
+    def get(
+        self, key: Ref[T], timeout: float | None = 0, *, readonly: bool = False, device: Any = None
+    ) -> T: ...
     @overload
     def get(
-        self, key: Sequence[Ref[Any] | str], timeout: float | None = 0, *, readonly: bool = False
+        self, key: str, timeout: float | None = 0, *, readonly: bool = False, device: Any = None
+    ) -> Any: ...
+    @overload
+    def get(
+        self,
+        key: Sequence[Ref[Any] | str],
+        timeout: float | None = 0,
+        *,
+        readonly: bool = False,
+        device: Any = None,
     ) -> list[Any]: ...
-    def get(self, key: Any, timeout: float | None = 0, *, readonly: bool = False) -> Any:
+    def get(self, key: Any, timeout: float | None = 0, *, readonly: bool = False, device: Any = None) -> Any:
         """The value of a Ref or name, as the caller's own; a list for a list.
 
         `timeout` is how long to wait for names, in all: 0 fails at once and None waits for ever.
+        With `device`, such as "cuda", torch tensors arrive there, and so does a bare array, as a tensor.
         """
         if self._connection is None:
             self._open()
         if isinstance(key, Ref):
-            return key._get(readonly, False)
+            return key._get(readonly, False) if device is None else key.get(device=device)
         if isinstance(key, str):
-            return self.find(key, timeout)._get(readonly, False)
+            return self.get(self.find(key, timeout), readonly=readonly, device=device)
         if not isinstance(key, (list, tuple)):
             raise InvalidArgumentError(f"get takes a Ref, a name or a list of them, not {type(key).__name__}")
         started = time.monotonic()
         # Never quite 0, which would mean "do not wait" and raise another error.
         return [
-            self.get(item, timeout and max(timeout - (time.monotonic() - started), 1e-9), readonly=readonly)
+            self.get(
+                item,
+                timeout and max(timeout - (time.monotonic() - started), 1e-9),
+                readonly=readonly,
+                device=device,
+            )
             for item in key
         ]
 

@@ -185,6 +185,8 @@ typedef struct {
     char memory_stat_path[POS_PATH_MAX];
 } pos_limits;
 
+/* A new, empty file in memory that only this user can open. Returns its descriptor. */
+int pos_memory_file(const char *name);
 /* Makes an empty file a store. Does nothing if another process got there first. */
 pos_status pos_format(int fd, const pos_identity *identity);
 /* Reads a store's identity without joining it. POS_NOT_FOUND if the file is not formatted yet. */

@@ -156,7 +156,7 @@ def test_ctrl_c_at_any_moment_leaves_no_object_and_no_claim():
         pyobjstore.put(0, "named")
         def interrupt(signal_number, frame):
             # Python ignores an exception inside a finalizer, and with it the rest of that finalizer.
-            if frame.f_code.co_name not in ("__del__", "close", "<lambda>"):
+            if frame.f_code.co_name not in ("__del__", "close", "<lambda>", "interrupt"):
                 raise KeyboardInterrupt
             signal.setitimer(signal.ITIMER_REAL, 1e-4)
         signal.signal(signal.SIGALRM, interrupt)
