@@ -3,6 +3,8 @@
 #include <sys/prctl.h>
 #include <sys/wait.h>
 
+#include "steps.h"
+
 #define TRY(call)                        \
     do {                                 \
         int64_t tried = CALL(call);      \
@@ -279,6 +281,15 @@ static int64_t join_and_leave(scene *at) {
     return result;
 }
 
+/* A newcomer's marks need memory, which it must get by spilling inside the lock. */
+static int64_t join_when_full(scene *at) {
+    TRY(pos_trim(at->store));
+    steps_memory_is_full = true;
+    int64_t result = join_and_leave(at);
+    REQUIRE(!atomic_exchange(&steps_memory_is_full, false) || result < 0);
+    return result;
+}
+
 static int64_t format(scene *at) { return store_format(at->blank_fd, MB); }
 
 static int64_t destroy(scene *at) { return CALL(pos_destroy(at->store)); }
@@ -333,6 +344,7 @@ const operation OPERATIONS[] = {
     {"fork", ROOMY, LARGE, view_unnamed_and_hold_chain, fork_and_drop, ABSENT, ABSENT, FORKS},
     {"fork with a draft", ROOMY, MEDIUM, open_draft, fork_with_draft, ABSENT, NEW, FORKS},
     {"join and leave", ROOMY, SMALL, name_one, join_and_leave, OLD, OLD, JOINS},
+    {"join on a full file system", ROOMY, SMALL, name_one, join_when_full, OLD, OLD, JOINS},
     {"format", ROOMY, SMALL, NULL, format, ABSENT, ABSENT, FORMATS},
     {"destroy", TIGHT, MB, name_chain_with_tickets, destroy, OLD, ABSENT, DESTROYS},
 };

@@ -6,6 +6,7 @@
 #include <errno.h>
 #include <fcntl.h>
 #include <linux/futex.h>
+#include <poll.h>
 #include <pthread.h>
 #include <sched.h>
 #include <signal.h>
@@ -20,6 +21,7 @@
 enum { ADVICE_POPULATE_WRITE = 23, ADVICE_COLLAPSE = 25 };
 
 unsigned steps_refused;
+_Atomic bool steps_memory_is_full;
 _Atomic long *steps_refusals;
 
 static upset *plan;
@@ -67,6 +69,11 @@ static bool blocking_fails(const char *call, int shortage, int error) {
 static bool is_refused(unsigned feature, int error) {
     if (steps_refused & feature && steps_refusals) ++*steps_refusals;
     return sets_errno(steps_refused & feature, error);
+}
+
+static int opened(int fd) {
+    descriptors += fd >= 0;
+    return fd;
 }
 
 /* ---- Writes ---- */
@@ -164,6 +171,7 @@ void *__wrap_mremap(void *from, size_t size, size_t new_size, int flags, void *t
 }
 
 int __wrap_madvise(void *address, size_t size, int advice) {
+    if (sets_errno(advice == ADVICE_POPULATE_WRITE && atomic_exchange(&steps_memory_is_full, false), EFAULT)) return -1;
     unsigned feature = advice == ADVICE_COLLAPSE         ? NO_COLLAPSE
                        : advice == ADVICE_POPULATE_WRITE ? NO_POPULATE
                        : advice == MADV_REMOVE           ? NO_REMOVE
@@ -186,6 +194,8 @@ int __wrap_pthread_setaffinity_np(pthread_t thread, size_t size, const cpu_set_t
 }
 
 long __wrap_syscall(long number, void *word, int operation, unsigned value, void *timeout, void *other_word, unsigned other_value) {
+    if (number == SYS_pidfd_open)
+        return is_refused(NO_PIDFD, ENOSYS) || fails("pidfd_open", EMFILE, ENOSYS) ? -1 : opened((int)syscall(number, word, operation));
     REQUIRE(number == SYS_futex);
     if (fails("futex", ENOMEM, ENOSYS)) return -1;
     /* Thousands of trials cannot each wait out a nap. Waking early is always allowed. */
@@ -193,16 +203,13 @@ long __wrap_syscall(long number, void *word, int operation, unsigned value, void
     return syscall(number, word, operation, value, operation == FUTEX_WAIT ? &instant : timeout, other_word, other_value);
 }
 
+int __wrap_poll(struct pollfd *files, nfds_t count, int timeout) { return blocking_fails("poll", ENOMEM, EINVAL) ? -1 : poll(files, count, timeout); }
+
 int __wrap_getrlimit(int resource, struct rlimit *limit) { return fails("getrlimit", EPERM, EPERM) ? -1 : getrlimit(resource, limit); }
 
 int __wrap_kill(int pid, int signal) { return fails("kill", EPERM, EPERM) ? -1 : kill(pid, signal); }
 
 /* ---- Files ---- */
-
-static int opened(int fd) {
-    descriptors += fd >= 0;
-    return fd;
-}
 
 int __wrap_openat(int folder, const char *path, int flags, mode_t mode) {
     bool is_figure = !strncmp(path, "/proc/", 6) && strncmp(path, "/proc/self/", 11);

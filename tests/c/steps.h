@@ -32,6 +32,9 @@ void steps_arm(upset *planned);
 /* Descriptors, allocations and views' mappings that the core has taken and not given back. */
 long steps_resources_held(void);
 
+/* Set this, and the next attempt to give the store memory fails as on a full file system. */
+extern _Atomic bool steps_memory_is_full;
+
 /* What an old kernel, or a sandbox, always refuses. */
 enum {
     NO_COLLAPSE = 1,
@@ -42,6 +45,7 @@ enum {
     NO_OFD_LOCKS = 32,
     NO_THREADS = 64,
     NO_PROC_FIGURES = 128,
+    NO_PIDFD = 256,
 };
 extern unsigned steps_refused;
 extern _Atomic long *steps_refusals; /* counts them, if set */
