@@ -70,6 +70,11 @@ def started(library):
         yield run, share
 
 
+def release_warm_memory(library):
+    if library == "pyobjstore":
+        sys.modules["pyobjstore"].trim()
+
+
 def small_tasks(library):
     samples = []
     with started(library) as (run, share):
@@ -79,10 +84,13 @@ def small_tasks(library):
             return run(slice_sum, [(handle, index) for index in range(SMALL_TASKS)])
 
         data = random_array(GIB)
-        touch_and_free(2 * GIB)
-        seconds, results = stopwatch(put_and_run, data)
-        assert results == [slice_sum(data, index) for index in range(SMALL_TASKS)]
-        samples.append(seconds)
+        for _ in range(3):
+            data = data + 1  # joblib would recognise the last round's array
+            release_warm_memory(library)
+            touch_and_free(2 * GIB)
+            seconds, results = stopwatch(put_and_run, data)
+            assert results == [slice_sum(data, index) for index in range(SMALL_TASKS)]
+            samples.append(seconds)
     return samples
 
 

@@ -208,7 +208,7 @@ class _RedisNames:
         with contextlib.suppress(Error):  # its store is gone, or on another machine
             token, keeper = self._parse(name, entry)
             ref: Ref[Any] = Ref.from_token(token)
-            if keeper != unless and ref.exists() and ref.store.find(keeper) == ref:
+            if keeper != unless and not ref.is_remote and ref.exists() and ref.store.find(keeper) == ref:
                 _take_name_off(ref.store, keeper)
 
     def _parse(self, name: str, entry: bytes) -> tuple[str, str]:

@@ -119,7 +119,7 @@ class SharedFunction(Generic[T]):
         return SharedFunction, (self.ref, self.__name__), vars(self) or None
 
     def __dask_tokenize__(self) -> tuple[str, Any]:
-        return "pyobjstore.share", self.ref.token
+        return "pyobjstore.share", self.ref.__dask_tokenize__()
 
     def __repr__(self) -> str:
         return f"<shared function {self.__name__}>"

@@ -8,6 +8,8 @@ the others. Each such part is compared, byte for byte, with the copy that an unf
 from __future__ import annotations
 
 import enum
+import operator
+import sys
 import weakref
 from collections import Counter
 from collections.abc import Callable, Hashable
@@ -18,11 +20,13 @@ import numpy as np
 
 from pyobjstore import Pickler, Ref, Serialized, serialize
 from pyobjstore.executor import _task
+from pyobjstore.executor._fingerprint import fingerprint, goes_by_value
 from pyobjstore.workers import INLINE_BYTES, Parcel
 
 _MIN_ARRAY_BYTES = 256 * 1024
 _MAX_ARRAYS = 16  # each costs a mapping in the worker
 _SAMPLED_ITEMS = 64
+_MAX_FRAMES = 64
 _WITHOUT_IDENTITY = (
     *(str, bytes, tuple, frozenset, enum.Enum, np.dtype, Ref),
     *(type, ModuleType, FunctionType, BuiltinFunctionType, CodeType),
@@ -55,10 +59,14 @@ class Packer:
     def __init__(self, wait_for_room: Callable[[int], None]) -> None:
         self._wait_for_room = wait_for_room
         self._copies: weakref.WeakValueDictionary[Hashable, Copy] = weakref.WeakValueDictionary()
+        self._frames: dict[int, tuple[list[Any], int, bytes | None]] = {}
 
     def pack(self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> PackedCall:
         packing = _Packing(self)
-        serialized = packing.serialize((function, args, kwargs))
+        frame = self._frame_of(function) if type(function) is FunctionType else None
+        serialized = packing.serialize((function, args, kwargs) if frame is None else (None, args, kwargs, frame))
+        if frame is not None and packing.met_code:  # an argument may share the function's closure
+            serialized = packing.serialize((function, args, kwargs))
         if serialized.nbytes > INLINE_BYTES:
             parts = packing.take_out_large([function, *args, *kwargs.values()])
             if parts is not None:
@@ -70,6 +78,20 @@ class Packer:
             self._wait_for_room(serialized.nbytes)
             parcel = Parcel.of(serialized)
         return PackedCall(parcel, packing.copies)
+
+    def _frame_of(self, function: FunctionType) -> bytes | None:
+        """The serialized form of a function that goes by value, if it can be used again."""
+        if not goes_by_value(function) or (parts := fingerprint(function)) is None:
+            return None
+        key = id(function.__code__)
+        before, modules, frame = self._frames.get(key, ([], 0, None))
+        if modules != len(sys.modules) or len(before) != len(parts) or any(map(operator.is_not, before, parts)):
+            if len(self._frames) >= _MAX_FRAMES:
+                self._frames.clear()
+            serialized = _Packing(self).serialize(function)
+            frame = None if serialized.refs else serialized.tobytes()
+            self._frames[key] = parts, len(sys.modules), frame
+        return frame
 
     def copy_of(self, serialized: Serialized, hint: Hashable) -> Copy:
         """`hint` only chooses which copy to compare with."""
@@ -89,10 +111,11 @@ class _Packing:
         self._packer = packer
         self._arrays: dict[int, tuple[Any, Copy]] = {}
         self.copies: list[Copy] = []
+        self.met_code = False  # a function that goes by value
         self.memo: Any = None  # of the latest pickler
 
     def serialize(self, value: Any) -> Serialized:
-        return serialize(value, pickler=self._make_pickler)  # type: ignore[arg-type]
+        return serialize(value, pickler=self._make_pickler)
 
     def _make_pickler(self, *args: Any) -> Pickler:
         pickler = _CallPickler(*args)
@@ -159,11 +182,9 @@ class _CallPickler(Pickler):
         if kind is np.ndarray and (copy := self.packing.take_out_array(obj)) is not None:
             return copy.__reduce__()
         reduction = super().reducer_override(obj)
-        if (
-            kind is FunctionType
-            and reduction is not NotImplemented
-            and obj.__globals__ is _task.main_globals()
-        ):
-            make, args, state, _, _, set_state = reduction
-            return make, args, (set_state, state), None, None, _task.set_function_state
+        if kind is FunctionType and reduction is not NotImplemented:
+            self.packing.met_code = True
+            if obj.__globals__ is _task.main_globals():
+                make, args, state, _, _, set_state = reduction
+                return make, args, (set_state, state), None, None, _task.set_function_state
         return reduction

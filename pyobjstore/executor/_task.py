@@ -6,7 +6,6 @@ so that they see what the initializer set. Other globals are as they were when t
 
 from __future__ import annotations
 
-import contextlib
 import os
 import sys
 from collections.abc import Callable
@@ -14,8 +13,6 @@ from typing import Any
 
 from pyobjstore import Ref, serialize
 from pyobjstore.workers import Channel, Failure, Parcel
-
-Call = tuple[Callable[..., Any], tuple[Any, ...], dict[str, Any]]
 
 _initialized: set[str] = set()
 
@@ -36,7 +33,7 @@ def open_parcel(frame: Any, refs: list[Ref[Any]]) -> Any:
 
 
 def run_chunk(function: Callable[..., Any], chunk: list[tuple[Any, ...]]) -> list[Any]:
-    return [_run((function, args, {})) for args in chunk]
+    return [_run(function, args, {}) for args in chunk]
 
 
 def serve(channel: Channel) -> None:
@@ -47,7 +44,7 @@ def serve(channel: Channel) -> None:
     is_first = True
     while channel.wait():
         try:
-            outcome: tuple[bool, Any] = True, _run(channel.receive())
+            outcome: tuple[bool, Any] = True, _run(*channel.receive())
             reply = Parcel.of(serialize((True, None) if is_first else outcome))
         except BaseException as error:
             reply = Parcel.of(serialize((False, Failure(error))))
@@ -57,16 +54,16 @@ def serve(channel: Channel) -> None:
         if is_first:
             _initialized.update(namespace.keys() - built_in)
             is_first = False
-        for name in namespace.keys() - built_in - _initialized:  # they may pin large objects
+        for name in namespace.keys() - _initialized - built_in:  # they may pin large objects
             del namespace[name]
-        with contextlib.suppress(AttributeError, OSError, ValueError):
-            sys.stdout.flush()
         channel.send_parcel(reply)
         del reply
 
 
-def _run(call: Call) -> Any:
-    function, args, kwargs = call
+def _run(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any], frame: bytes | None = None) -> Any:
+    """The function may come already serialized, as `frame`."""
+    if frame is not None:
+        function = open_parcel(frame, [])
     if kwargs:
         kwargs = {name: value.get() if isinstance(value, Ref) else value for name, value in kwargs.items()}
     return function(*[value.get() if isinstance(value, Ref) else value for value in args], **kwargs)
