@@ -84,7 +84,7 @@ def small_tasks(library):
             return run(slice_sum, [(handle, index) for index in range(SMALL_TASKS)])
 
         data = random_array(GIB)
-        for _ in range(3):
+        for _ in range(5):
             data = data + 1  # joblib would recognise the last round's array
             release_warm_memory(library)
             touch_and_free(2 * GIB)
@@ -97,7 +97,7 @@ def small_tasks(library):
 def large_tasks(library, distinct):
     samples = []
     with started(library) as (run, _):
-        for round_number in range(1 if library == "ProcessPoolExecutor" else 3):
+        for round_number in range(3 if library == "pyobjstore" else 1):  # the peers take seconds
             arrays = [random_array(64 * MIB, seed=round_number * 100 + n) for n in range(distinct)]
             arrays *= LARGE_TASKS // distinct
             touch_and_free(2 * GIB)

@@ -55,6 +55,22 @@ class Registry:
 
     def lookup(self, name: str, timeout: float | None = 0) -> Any:
         """The caller's own copy-on-write value. Waits `timeout` seconds for the name, or for ever if None."""
+        ref = self._find(name, timeout)
+        value = ref.get()
+        if not isinstance(value, Captured):
+            return value
+        is_function = inspect.isroutine(value.target) or isinstance(value.target, functools.partial)
+        return SharedFunction(ref, value.target) if is_function and value.variables else value.settle()
+
+    def shared(self, name: str, timeout: float | None = 0) -> SharedFunction[Any]:
+        """A registered function or class as `share` would give it, without storing it again."""
+        ref = self._find(name, timeout)
+        value = ref.get()
+        if not isinstance(value, Captured):
+            raise InvalidArgumentError(f"{name!r} is registered as a {type(value).__name__}, not a function.")
+        return value.target if isinstance(value.target, SharedFunction) else SharedFunction(ref, value.target)
+
+    def _find(self, name: str, timeout: float | None) -> Ref[Any]:
         _checked(name)
         if timeout is not None and not timeout >= 0:
             raise InvalidArgumentError(f"timeout must be None or at least 0 seconds, not {timeout!r}")
@@ -67,14 +83,7 @@ class Registry:
             if timeout is not None and time.monotonic() - started >= timeout:
                 raise WaitTimeoutError(f"Nothing was registered as {name!r} within {timeout} s.")
             time.sleep(_POLL_SECONDS)
-        value = ref.get()
-        if not isinstance(value, Captured):
-            return value
-        if value.variables and (
-            inspect.isroutine(value.target) or isinstance(value.target, functools.partial)
-        ):
-            return SharedFunction(ref, value.target)
-        return value.settle()
+        return ref
 
     def unregister(self, name: str) -> None:
         """Remove the name and free its value. Values that were already looked up stay valid."""

@@ -23,7 +23,6 @@ from pyobjstore.executor import _task
 from pyobjstore.executor._fingerprint import fingerprint, goes_by_value
 from pyobjstore.workers import INLINE_BYTES, Parcel
 
-_MIN_ARRAY_BYTES = 256 * 1024
 _MAX_ARRAYS = 16  # each costs a mapping in the worker
 _SAMPLED_ITEMS = 64
 _MAX_FRAMES = 64
@@ -64,8 +63,10 @@ class Packer:
     def pack(self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> PackedCall:
         packing = _Packing(self)
         frame = self._frame_of(function) if type(function) is FunctionType else None
-        serialized = packing.serialize((function, args, kwargs) if frame is None else (None, args, kwargs, frame))
-        if frame is not None and packing.met_code:  # an argument may share the function's closure
+        serialized = packing.serialize(
+            (function, args, kwargs) if frame is None else (None, args, kwargs, frame)
+        )
+        if frame is not None and packing.met_code:  # an argument may share the function's globals
             serialized = packing.serialize((function, args, kwargs))
         if serialized.nbytes > INLINE_BYTES:
             parts = packing.take_out_large([function, *args, *kwargs.values()])
@@ -85,7 +86,11 @@ class Packer:
             return None
         key = id(function.__code__)
         before, modules, frame = self._frames.get(key, ([], 0, None))
-        if modules != len(sys.modules) or len(before) != len(parts) or any(map(operator.is_not, before, parts)):
+        if (
+            modules != len(sys.modules)
+            or len(before) != len(parts)
+            or any(map(operator.is_not, before, parts))
+        ):
             if len(self._frames) >= _MAX_FRAMES:
                 self._frames.clear()
             serialized = _Packing(self).serialize(function)
@@ -129,7 +134,7 @@ class _Packing:
         return self.copies[-1]
 
     def take_out_array(self, array: Any) -> Copy | None:
-        if array.nbytes < _MIN_ARRAY_BYTES:
+        if array.nbytes <= INLINE_BYTES:
             return None
         if id(array) in self._arrays:
             return self._arrays[id(array)][1]

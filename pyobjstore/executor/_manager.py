@@ -11,6 +11,7 @@ import os
 import select
 import sys
 import threading
+import time
 from collections import Counter, OrderedDict
 from collections.abc import Callable
 from concurrent.futures import Future
@@ -25,6 +26,8 @@ from pyobjstore.workers import Launcher, Worker
 _log = logging.getLogger("pyobjstore.executor")
 _MAX_FAILED_STARTS = 3  # rounds of them, in a row
 _EXIT_SECONDS = 5.0
+# While tasks are queued, outcomes are announced this often. Waking the caller for each costs more than a task.
+_ANNOUNCE_MS = 1
 
 
 class Task(Future[Any]):
@@ -81,6 +84,8 @@ class Manager:
         self._slots: dict[int, _Slot] = {}
         self._idle: list[_Slot] = []
         self._resend: list[Task] = []  # running, but their worker died before it read them
+        self._outcomes: list[tuple[Task, bool, Any]] = []
+        self._announced_at = 0.0
         self._active = 0
         self._starting = 0
         self._failed_starts = 0
@@ -185,7 +190,9 @@ class Manager:
         try:
             while not (self._killing or self._broken or (self._closing and not self._unfinished)):
                 self._dispatch()
-                for descriptor, _ in self._poller.poll():
+                if not self._queue or time.monotonic() - self._announced_at >= _ANNOUNCE_MS / 1000:
+                    self._announce()
+                for descriptor, _ in self._poller.poll(_ANNOUNCE_MS if self._outcomes else None):
                     if descriptor == self._wakeup:
                         os.eventfd_read(self._wakeup)
                     else:
@@ -193,6 +200,7 @@ class Manager:
         except BaseException as error:
             self._broken = f"it could not run its workers ({error!r})", error
         try:
+            self._announce()
             self._stop_workers()
         finally:
             self._initializer = None
@@ -262,7 +270,14 @@ class Manager:
         task, slot.task = slot.task, None
         assert task is not None
         self._release(task)
-        _resolve(task, succeeded, value)
+        self._outcomes.append((task, succeeded, value))
+
+    def _announce(self) -> None:
+        if self._outcomes:
+            outcomes, self._outcomes = self._outcomes, []
+            for outcome in outcomes:
+                _resolve(*outcome)
+            self._announced_at = time.monotonic()
 
     def _bury(self, slot: _Slot, error: WorkerDiedError) -> None:
         self._poller.unregister(slot.worker)

@@ -6,15 +6,20 @@ so that they see what the initializer set. Other globals are as they were when t
 
 from __future__ import annotations
 
+import contextlib
 import os
 import sys
 from collections.abc import Callable
 from typing import Any
 
 from pyobjstore import Ref, serialize
+from pyobjstore.executor._mappings import Mappings
 from pyobjstore.workers import Channel, Failure, Parcel
 
+_IDLE_SECONDS = 0.02
+
 _initialized: set[str] = set()
+_mappings = Mappings()
 
 
 def main_globals() -> dict[str, Any]:
@@ -33,11 +38,20 @@ def open_parcel(frame: Any, refs: list[Ref[Any]]) -> Any:
 
 
 def run_chunk(function: Callable[..., Any], chunk: list[tuple[Any, ...]]) -> list[Any]:
-    return [_run(function, args, {}) for args in chunk]
+    results: list[Any] = []
+    for args in chunk:
+        if results:
+            _mappings.end_task()
+        results.append(_run(function, args, {}))
+    return results
 
 
 def serve(channel: Channel) -> None:
     """Answer each call with (True, result) or (False, Failure). The first is the initializer."""
+    with contextlib.suppress(OSError):
+        if os.sched_getscheduler(0) == os.SCHED_OTHER:
+            # The same share of the CPU, but a worker that wakes does not preempt the thread that feeds it.
+            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
     namespace = main_globals()
     built_in = set(namespace)
     worker = os.getpid()
@@ -56,8 +70,11 @@ def serve(channel: Channel) -> None:
             is_first = False
         for name in namespace.keys() - _initialized - built_in:  # they may pin large objects
             del namespace[name]
+        holds_mappings = _mappings.end_task()
         channel.send_parcel(reply)
         del reply
+        if holds_mappings and not channel.poll(_IDLE_SECONDS):
+            _mappings.end_task()
 
 
 def _run(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any], frame: bytes | None = None) -> Any:
@@ -65,5 +82,9 @@ def _run(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any], frame: by
     if frame is not None:
         function = open_parcel(frame, [])
     if kwargs:
-        kwargs = {name: value.get() if isinstance(value, Ref) else value for name, value in kwargs.items()}
-    return function(*[value.get() if isinstance(value, Ref) else value for value in args], **kwargs)
+        kwargs = {name: _value_of(value) for name, value in kwargs.items()}
+    return function(*map(_value_of, args), **kwargs)
+
+
+def _value_of(argument: Any) -> Any:
+    return _mappings.value_of(argument) if isinstance(argument, Ref) else argument

@@ -23,6 +23,7 @@ from pyobjstore import Ref, Serialized, deserialize, job_store, put, serialize
 
 INLINE_BYTES = 48 * 1024
 _PACKET_BYTES = 64 * 1024
+_RECHECK_SECONDS = 0.002
 _COPY_BYTES = 256 * 1024  # a process may keep many more small values than it can have mappings
 
 
@@ -100,7 +101,7 @@ class Link:
         """Send a message, and say whether it holds any objects."""
         held = parcel.held()
         frame = parcel.frame if isinstance(parcel.frame, bytes) else parcel.frame.token
-        body = (frame, [ref.token for ref in parcel.refs])
+        body = (frame, [ref.token for ref in parcel.refs] if held else ())
         packet = marshal.dumps((self._received, note, body))
         if len(packet) > _PACKET_BYTES:
             overflow = put((note, body))
@@ -153,8 +154,7 @@ class Channel:
         self._make_note = make_note
         self._inbox: deque[Parcel] = deque()
         self._sending = threading.RLock()
-        self._reading = threading.Condition()
-        self._has_reader = False
+        self._reading = threading.Lock()
 
     def send(self, message: Any) -> None:
         """Send a value. If it cannot be serialized or stored, nothing is sent."""
@@ -190,19 +190,14 @@ class Channel:
     def _read_until(self, satisfied: Callable[[], object]) -> None:
         """One thread at a time reads the socket, for all that are waiting."""
         while not satisfied():
-            with self._reading:
-                if satisfied():
-                    return
-                if self._has_reader:
-                    self._reading.wait()
-                    continue
-                self._has_reader = True
-            try:
-                parcel = self._link.read()[0]
-                if parcel is not None:
-                    self._inbox.append(parcel)
-                del parcel
-            finally:
-                with self._reading:
-                    self._has_reader = False
-                    self._reading.notify_all()
+            # The reader may be waiting for more than we are, so look again now and then.
+            if self._reading.acquire(timeout=_RECHECK_SECONDS):
+                try:
+                    if not satisfied():
+                        self._read_one()
+                finally:
+                    self._reading.release()
+
+    def _read_one(self) -> None:
+        if (parcel := self._link.read()[0]) is not None:
+            self._inbox.append(parcel)

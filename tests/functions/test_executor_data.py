@@ -169,3 +169,53 @@ def test_cancelled_crashed_and_failed_tasks_leave_nothing(pool, gate, ledger):
     gate.open()
     assert all(task.exception() for task in failed)
     ledger.wait_until_empty()
+
+
+def spoil_one(data, index):
+    array = data["array"] if isinstance(data, dict) else data
+    total = array.sum()
+    array[index * 997] = array[-1] = 5
+    return total
+
+
+@pytest.mark.parametrize("wrap", [np.asarray, lambda array: {"array": array}])
+@pytest.mark.parametrize("chunksize", [1, 20])
+def test_a_ref_that_many_tasks_in_a_row_write_to_is_fresh_for_each(pool, ledger, wrap, chunksize):
+    ref = pyobjstore.put(wrap(np.ones(MIB)))
+    assert list(pool.map(spoil_one, [ref] * 100, range(100), chunksize=chunksize)) == [MIB] * 100
+    del ref
+    ledger.wait_until_empty()
+
+
+def test_a_view_that_a_task_keeps_is_not_changed_by_later_tasks():
+    def keep(data, index):
+        kept = vars(os).setdefault("kept_views", {})
+        data[0] = index
+        if index % 15 == 14:
+            kept[index] = data[:1]
+        return all(view[0] == key for key, view in kept.items())
+
+    with Executor(1) as pool:
+        assert all(pool.map(keep, [pyobjstore.put(np.ones(MIB))] * 100, range(100)))
+
+
+def test_a_ref_deleted_during_a_run_of_tasks_fails_the_later_ones(pool):
+    ref = pyobjstore.put(np.ones(MIB))
+    tasks = [
+        pool.submit(lambda _, n, refs: n == 30 and pyobjstore.delete(refs[0]), ref, n, [ref])
+        for n in range(33)
+    ]
+    assert [type(task.exception()) for task in tasks[30:]] == [type(None)] + [
+        pyobjstore.ObjectNotFoundError
+    ] * 2
+
+
+def test_a_mutable_object_is_read_anew_for_each_task(pool):
+    with pyobjstore.create((MIB,), "f8", mutable=True) as draft:
+        pass
+
+    def count(data, refs):
+        refs[0].get(shared=True)[0] += 1
+        return data[0]
+
+    assert list(pool.map(count, [draft.ref] * 30, [[draft.ref]] * 30)) == list(range(30))

@@ -167,3 +167,41 @@ def test_a_forked_child_neither_uses_nor_ends_its_parents_executor():
             assert os.waitpid(child, 0)[1] == 0
             assert pool.submit(os.getpid).result() == worker
     """)
+
+
+def test_every_change_to_a_scripts_function_reaches_the_next_task():
+    run_script("""
+        import pyobjstore
+        BASE, ITEMS = 1, (0, [0])
+
+        def helper(step=1):
+            return BASE + step
+
+        def task():
+            return helper()
+
+        def counter():
+            count = 0
+            def add():
+                nonlocal count
+                count += 1
+                return count
+            return add
+
+        with pyobjstore.Executor(1) as pool:
+            def run(*call):
+                return pool.submit(*call).result()
+
+            assert run(task) == run(task) == 2
+            BASE = 10
+            assert run(task) == 11
+            helper.__defaults__ = (5,)
+            assert run(task) == 15
+            def helper():
+                return ITEMS[1][0]
+            assert run(task) == 0
+            ITEMS[1][0] = 7
+            assert run(task) == 7
+            add = counter()
+            assert (run(add), run(add), add(), run(add)) == (1, 1, 1, 2)
+    """)

@@ -185,3 +185,14 @@ def test_the_example_shows_the_failure_and_its_cure(url, client):
     example = Path(__file__).parents[2] / "examples" / "redis_trainable.py"
     output = run_script(example.read_text(), url, timeout=120)
     assert "Sent to Redis directly: failed" in output and output.count("loss") == 3
+
+
+def test_a_registered_function_can_be_had_by_handle(registry, ledger):
+    registry.register("sized", np.ones(MIB, "u1").__len__)
+    registry.register("plain", 1)
+    task = registry.shared("sized")
+    assert ledger.nbytes() < 1.1 * MIB
+    registry.unregister("sized")
+    assert task() == MIB
+    with pytest.raises(ValueError, match="not a function"):
+        registry.shared("plain")
