@@ -63,7 +63,7 @@ class Job:
         return self.counts() == (0, 0)
 
     def check_the_name_works_and_leaves_nothing(self):
-        assert [rank.communicate(timeout=30)[0] for rank in self.joined([ONCE] * 2)] == ["{2.0}\n"] * 2
+        assert [rank.stdout.read() for rank in self.joined([ONCE] * 2)] == ["{2.0}\n"] * 2
         eventually(self.is_empty)
 
 
