@@ -48,7 +48,7 @@ def time_gets(get, refs):
 
 def measure_transfers(transfer):
     """`transfer(nbytes, count)` moves new objects. Connections are made before anything is timed."""
-    transfer(2 * MIB, 1)
+    transfer(4 * MIB, 1)
     small = [transfer(200 * KIB, SMALL_OBJECTS) for _ in range(3)]
     cold, *warm = (transfer(GIB, 1) for _ in range(ROUNDS))
     return {"cold": cold, "warm": warm, "small": small}

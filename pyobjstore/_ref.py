@@ -38,13 +38,12 @@ _short_heads: dict[bytes, _frames.ArrayLayout] = {}
 class Ref(_frames.Handle, Generic[T_co]):
     """A handle to a stored object. The object lives while a Ref to it exists anywhere."""
 
-    # Only a Ref to a copy from another machine has `_original`, and only one that fetched it has `_note`.
+    # Only a Ref to a copy from another machine has `_original`.
     __slots__ = (
         "__weakref__",
         "_connection",
         "_id",
         "_layout",
-        "_note",
         "_original",
         "_unresolved",
         "nbytes",
@@ -187,8 +186,7 @@ class Ref(_frames.Handle, Generic[T_co]):
         if self._connection is None and not self._hold_here():
             if not self.is_remote:
                 raise ObjectNotFoundError(_explain_missing_store(self._unresolved))
-            copy, self._note = _remote().fetch(self._unresolved)
-            self._take_hold(copy, origins.original_of(self._unresolved))
+            self._take_hold(_remote().fetch(self._unresolved), origins.original_of(self._unresolved))
         assert self._connection is not None
         return self._connection
 
@@ -262,7 +260,6 @@ class Ref(_frames.Handle, Generic[T_co]):
     if TYPE_CHECKING:
         _unresolved: _token.Token
         _original: _token.Token
-        _note: object
 
 
 origins.Stores.wrap = lambda connection: Ref._wrap_connection(connection)

@@ -11,6 +11,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 from pyarrow import flight
 
@@ -21,8 +22,15 @@ from pyobjstore.remote._wire import Description, TransferError
 _DEFAULT_TIMEOUT = 10.0
 _CLIENTS_MAX = 128
 _WATCH_SECONDS = 0.1
-# A proxy from the environment is for the way out of a cluster, and must not see grants.
-_CHANNEL_OPTIONS = [("grpc.enable_http_proxy", 0)]
+_CHANNEL_OPTIONS = [
+    # A proxy from the environment is for the way out of a cluster, and must not see grants.
+    ("grpc.enable_http_proxy", 0),
+    # A fixed window bounds what waits in this process. gRPC's own grows for as long as the reader lags.
+    ("grpc.http2.bdp_probe", 0),
+    ("grpc.http2.lookahead_bytes", 8 << 20),
+    ("grpc.http2.max_frame_size", 2 * _wire.BATCH_BYTES),
+]
+_HEAP_KEPT_BYTES = 16 << 20
 
 _clients: dict[tuple[Any, ...], Any] = {}
 _grpc_owner: int | None = None
@@ -56,6 +64,9 @@ def ask(action: str, token: origins.Token) -> Description:
 
 def read(token: origins.Token, draft: FrameDraft) -> None:
     """Fills the draft with the object's verified bytes, or raises."""
+    # glibc trims its heaps down to twice the largest block that was ever freed. Without this one, which is
+    # never touched, it returns gRPC's buffers to the kernel after each batch, and their faults cost 40%.
+    np.empty(_HEAP_KEPT_BYTES, np.uint8)
     with _connected(token) as client:
         _Download(client, token, draft).wait()
 

@@ -1,8 +1,8 @@
 """One copy of an object on this machine, however many processes ask for it.
 
 A copy goes into the store of the job that asks first, under a weak name. A *note* in the machine's store
-holds its token, and `get_or_put` on that note elects the process that fetches. Refs hold the note and
-the copy, so both go with their last user.
+holds its token, and `get_or_put` on that note elects the process that fetches. A note does not
+keep its copy. Every process that used a note keeps it, until it notices that the copy has gone.
 """
 
 from __future__ import annotations
@@ -11,7 +11,7 @@ import contextlib
 import logging
 import os
 import threading
-from typing import Any, NamedTuple
+from typing import Any
 
 from pyobjstore import Error, InvalidArgumentError, ObjectNotFoundError, Ref, job_store, origins
 from pyobjstore.origins import Token
@@ -19,23 +19,24 @@ from pyobjstore.remote import _client
 from pyobjstore.remote._wire import DESCRIBE, OPEN, PROBE, REDEEM, TransferError
 from pyobjstore.workers import Channel, Launcher
 
+_NOTES_MIN = 16
+
 _log = logging.getLogger("pyobjstore.remote")
 
-
-class Copy(NamedTuple):
-    ref: Ref[Any]
-    note: Ref[Any] | None  # None for an original, or an object that is gone
+_notes: set[Ref[Any]] = set()
+_notes_until_sweep = _NOTES_MIN
 
 
 class _NeedsChildren(Exception):
     """An object holds its children, so they must be here before it."""
 
 
-def fetch(token: Token) -> Copy:
+def fetch(token: Token) -> Ref[Any]:
     """Brings the object here with all that it refers to, and uses up the token's ticket."""
     if not _client.is_usable():
-        return Copy(*_in_new_process(token))
-    copies: dict[tuple[str, int], Copy] = {}
+        copy: Ref[Any] = _in_new_process(token)
+        return copy
+    copies: dict[tuple[str, int], Ref[Any]] = {}
     children: dict[tuple[str, int], list[Token]] = {}
     pending = [token]  # a list instead of recursion: a chain of objects can be very long
     while pending:
@@ -51,7 +52,7 @@ def fetch(token: Token) -> Copy:
         except ObjectNotFoundError:
             if wanted is token:
                 raise
-            copies[wanted.identity] = Copy(_here(wanted), None)  # deleted there, so stale here
+            copies[wanted.identity] = _here(wanted)  # deleted there, so stale here
     if token.ticket and token.source:
         try:
             _client.ask(REDEEM, token)
@@ -66,32 +67,41 @@ def exists(token: Token) -> bool:
     with contextlib.suppress(ObjectNotFoundError):
         return bool(job_store().find(origins.copy_name(token)))
     with contextlib.suppress(ObjectNotFoundError):
-        if _noted(origins.machine_store().find(_note_name(token))).exists():
+        if _noted(origins.machine_store().find(_note_name(token))) is not None:
             return True
     if not _client.is_usable():
         return bool(_in_new_process(token, look_only=True))
     return _client.ask(PROBE, _served(token)).nbytes > 0
 
 
-def _copy(token: Token, children: list[Copy]) -> Copy:
+def _copy(token: Token, children: list[Ref[Any]]) -> Ref[Any]:
     if (original := _original(token)) is not None:
-        return Copy(original, None)
+        return original
     notes = origins.machine_store()
     made: list[Ref[Any]] = []
 
-    def make_note() -> tuple[str, list[Ref[Any] | None]]:
+    def make_note() -> str:
         try:
             made.append(job_store().find(origins.copy_name(token)))
         except ObjectNotFoundError:
-            made.append(_download(token, [child.ref for child in children]))
-        return made[-1].token, [child.note for child in children]
+            made.append(_download(token, children))
+        return made[-1].token
 
     while True:
         note = notes.get_or_put(_note_name(token), make_note)
+        if (copy := made.pop() if made else _noted(note)) is not None:
+            _keep(note)
+            return copy
         with contextlib.suppress(ObjectNotFoundError):
-            if (copy := made.pop() if made else _noted(note)).exists():
-                return Copy(copy, note)
-            notes.delete(note)  # its copy was deleted, or ended with its job
+            notes.delete(note)
+
+
+def _keep(note: Ref[Any]) -> None:
+    global _notes_until_sweep
+    _notes.add(note)
+    if len(_notes) > _notes_until_sweep:
+        _notes.difference_update([old for old in list(_notes) if _noted(old) is None])
+        _notes_until_sweep = max(_NOTES_MIN, 2 * len(_notes))
 
 
 def _download(token: Token, children: list[Ref[Any]]) -> Ref[Any]:
@@ -128,8 +138,12 @@ def _note_name(token: Token) -> str:
     return "{}{}/{}".format(origins.WEAK_PREFIX, *token.identity)
 
 
-def _noted(note: Ref[Any]) -> Ref[Any]:
-    return _here(origins.decode(note.get()[0]))
+def _noted(note: Ref[Any]) -> Ref[Any] | None:
+    """The note's copy, if it still exists."""
+    with contextlib.suppress(ObjectNotFoundError):
+        if (copy := _here(origins.decode(note.get()))).exists():
+            return copy
+    return None
 
 
 def _here(token: Token) -> Ref[Any]:

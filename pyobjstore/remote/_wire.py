@@ -19,7 +19,7 @@ from pyobjstore import StoreError
 
 VERSION = 1
 PROBE, DESCRIBE, OPEN, REDEEM = "probe", "describe", "open", "redeem"
-BATCH_BYTES = 1 << 20
+BATCH_BYTES = 2 << 20
 _CHECKSUM_BYTES = 8
 
 

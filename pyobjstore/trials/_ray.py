@@ -22,7 +22,7 @@ try:
 except ImportError as error:
     raise ImportError('engine="ray" needs Ray: pip install "pyobjstore[ray]"') from error
 
-from pyobjstore import InvalidArgumentError, ResourceError, serve
+from pyobjstore import InvalidArgumentError, ObjectNotFoundError, ResourceError, serve
 from pyobjstore.remote import TransferError
 from pyobjstore.trials import _ray_cluster, _ray_seat
 from pyobjstore.trials._engine import Engine, EngineSettings, Lost
@@ -33,6 +33,9 @@ from pyobjstore.trials._resources import UNIT, require, thread_count
 _OPTIONS = ("address", "advertise", "host", "init", "port", "tls", "wait_for_nodes")
 _SPARE_SECONDS = 0.5  # how long a seat may be unwanted before it is given back
 _FETCHES_AT_ONCE = 8
+_REST_SECONDS = 5.0  # for a seat that could not reach the driver, so that its trial goes elsewhere
+_CUT_OFFS_MAX = 3  # for each seat, before any trial has begun
+_PATIENCE_SECONDS = 30.0
 
 
 @dataclass(eq=False)
@@ -42,6 +45,7 @@ class _Seat:
     leaving: bool = False
     worker: int | None = None
     commands: int = 0
+    rests_until: float = 0.0
 
 
 class RayEngine(Engine):
@@ -62,10 +66,12 @@ class RayEngine(Engine):
         self._numbers = itertools.count(1)
         self._inbox: queue.SimpleQueue[tuple[_Seat, Any]] = queue.SimpleQueue()
         self._needed_all_at = time.monotonic()
+        self._seated_at = time.monotonic()
         self._has_begun = False
+        self._cut_offs = 0
         with contextlib.ExitStack() as stack:
             init = {"address": options.get("address"), **options.get("init", {})}
-            stack.enter_context(_ray_cluster.joined(settings.total, init))
+            self._ray = stack.enter_context(contextlib.closing(_ray_cluster.Connection(settings.total, init)))
             self._cluster = stack.enter_context(
                 contextlib.closing(_ray_cluster.Cluster(request, settings.total))
             )
@@ -118,9 +124,16 @@ class RayEngine(Engine):
                 self._take_in(*self._inbox.get_nowait(), events)
         self._seat_workers()
         self._give_back_spares()
-        if self._unseated and not self._seat_of and not self._cluster.capacity:
-            self._warn(f"{self._cluster.shortage()} Waiting for one to join.")
+        self._explain_waiting()
         return events
+
+    def _explain_waiting(self) -> None:
+        if self._seat_of or not self._unseated:
+            self._seated_at = time.monotonic()
+        elif not self._cluster.capacity:
+            self._warn(f"{self._cluster.shortage()} Waiting for one to join.")
+        elif time.monotonic() > self._seated_at + _PATIENCE_SECONDS:
+            self._warn("Ray has placed no trial yet. Other work may hold the resources: see `ray status`.")
 
     def dismiss(self, worker: Hashable, *, kill: bool = False) -> None:
         if seat := self._seat_of.pop(worker, None):
@@ -130,6 +143,7 @@ class RayEngine(Engine):
             self._unseated.remove(worker)
 
     def close(self, *, hurry: bool = False) -> None:
+        self._ray.hurry = hurry
         with self._parts:
             try:
                 self._unseated.clear()
@@ -160,7 +174,8 @@ class RayEngine(Engine):
                 self._tell(seat, Launch(worker))
 
     def _free_seats(self) -> list[_Seat]:
-        return [seat for seat in self._seats if seat.worker is None and not seat.leaving]
+        now = time.monotonic()
+        return [s for s in self._seats if s.worker is None and not s.leaving and s.rests_until <= now]
 
     def _give_back_spares(self) -> None:
         if len(self._seats) <= len(self._seat_of) + len(self._unseated):
@@ -207,7 +222,7 @@ class RayEngine(Engine):
             return self._lose(seat, news, events)
         if isinstance(news, bytes):
             news = _ray_seat.unpack(news)
-            if any(ref.is_remote for _, message in news for ref in refs_in(message)):
+            if any(ref.is_remote or not ref.exists() for _, message in news for ref in refs_in(message)):
                 self._fetcher.submit(self._fetch, seat, news)
                 return
         for worker, message in news:
@@ -226,7 +241,8 @@ class RayEngine(Engine):
             except Exception as error:
                 # What came before still counts. A node that is gone is no fault of the trial's.
                 lost = Lost(
-                    f"Its checkpoint did not reach the driver: {error}", isinstance(error, TransferError)
+                    f"Its checkpoint did not reach the driver: {error}",
+                    isinstance(error, TransferError | ObjectNotFoundError),
                 )
                 news[index:] = [(worker, lost), (worker, Leave())]
                 break
@@ -235,16 +251,24 @@ class RayEngine(Engine):
     def _translate(self, seat: _Seat, message: Any) -> Any:
         self._has_begun |= isinstance(message, Begun)
         if isinstance(message, CutOff):
-            if not self._has_begun and isinstance(message.error, TransferError):
-                raise TransferError(
-                    f"A node of the Ray cluster {message.error}. "
-                    "engine_options takes the driver's 'host', 'port' and 'advertise'."
-                )
+            if isinstance(message.error, TransferError):
+                self._note_cut_off(seat, message.error)
             message = Lost(f"Its node could not get the trial's inputs: {message.error}")
         if isinstance(message, Lost):
             del self._seat_of[seat.worker]
             seat.worker = None
         return message
+
+    def _note_cut_off(self, seat: _Seat, error: TransferError) -> None:
+        self._cut_offs += 1
+        if self._has_begun:
+            seat.rests_until = time.monotonic() + _REST_SECONDS
+            self._warn("A node could not fetch from the driver, so its trial is started again.")
+        elif self._cut_offs >= _CUT_OFFS_MAX * len(self._seats):
+            raise TransferError(
+                f"A node of the Ray cluster {error}. "
+                "engine_options takes the driver's 'host', 'port' and 'advertise'."
+            )
 
     def _lose(self, seat: _Seat, error: BaseException, events: list[tuple[Hashable, Any]]) -> None:
         self._remove(seat)

@@ -24,23 +24,33 @@ _joining = threading.Lock()
 _runs = 0  # that use the connection which this module made
 
 
-@contextlib.contextmanager
-def joined(total: Amounts, options: Mapping[str, Any]) -> Iterator[None]:
-    """Uses the program's own connection to Ray if it has one. `options` are for `ray.init`."""
+class Connection:
+    """The program's own connection to Ray if it has one, else one for as long as runs need it."""
+
+    hurry = False  # whether `close` leaves the seconds that a local cluster takes to stop to a thread
+
+    def __init__(self, total: Amounts, init_options: Mapping[str, Any]) -> None:
+        global _runs
+        with _joining:
+            self._is_ours = _runs > 0 or not ray.is_initialized()
+            if not ray.is_initialized():
+                _init(total, init_options)
+            _runs += self._is_ours
+
+    def close(self) -> None:
+        if self._is_ours and self.hurry:
+            threading.Thread(target=_leave, name="trials-ray-shutdown", daemon=False).start()
+        elif self._is_ours:
+            _leave()
+
+
+def _leave() -> None:
     global _runs
     with _joining:
-        is_ours = _runs > 0 or not ray.is_initialized()
-        if not ray.is_initialized():
-            _init(total, options)
-        _runs += is_ours
-    try:
-        yield
-    finally:
-        with _joining:
-            _runs -= is_ours
-            if is_ours and not _runs:
-                with _sigterm_kept():
-                    ray.shutdown()
+        _runs -= 1
+        if not _runs:
+            with _sigterm_kept():
+                ray.shutdown()
 
 
 def _init(total: Amounts, options: Mapping[str, Any]) -> None:

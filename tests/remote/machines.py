@@ -43,13 +43,15 @@ _INTERPRETER = """
             return f"{type(error).__name__}: {error}"
 
     def sums_in_processes(messages, one_job=False):
-        code = "import pickle; ref = pickle.loads(bytes.fromhex(input())); print(ref.get().sum()); input()"
+        code = "import pickle; a = pickle.loads(bytes.fromhex(input())).get(); print(a.sum()); input()"
         env = {key: value for key, value in os.environ.items() if one_job or "PYOBJSTORE" not in key}
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
         askers = [subprocess.Popen([sys.executable, "-uc", code], env=env, **pipes) for _ in messages]
-        for asker, message in zip(askers, messages):
-            print(message, file=asker.stdin, flush=True)
-        sums = [float(asker.stdout.readline()) for asker in askers]
+        sums = []
+        for wave in (slice(-1), slice(-1, None)):  # the last comes when the others hold only their values
+            for asker, message in zip(askers[wave], messages[wave]):
+                print(message, file=asker.stdin, flush=True)
+            sums += [float(asker.stdout.readline()) for asker in askers[wave]]
         for asker in askers:
             asker.communicate("end")
         return sums

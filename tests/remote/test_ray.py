@@ -129,6 +129,13 @@ def test_a_driver_that_the_nodes_cannot_reach_is_an_error(run):
         run(echo, [{}], max_concurrent=1, engine_options={"advertise": f"{LOOPBACK}:{free_port()}"})
 
 
+def test_a_transfer_that_is_cut_once_costs_no_trial(run, cable, through_cable):
+    cable.fail("cut", after=4 * MIB)
+    options = {"params": {"data": np.ones(MIB)}, "engine_options": through_cable}
+    assert column(run(lambda config, data: data.sum(), numbered(3), **options), "value") == [MIB] * 3
+    assert cable.reached.is_set()
+
+
 @pytest.mark.parametrize("table", [[], [{"Alive": True, "Resources": {}}], [{"Alive": True}]])
 def test_an_empty_table_of_resources_ends_no_run(run, ray, table):
     with mock.patch.object(ray, "nodes", return_value=table):
@@ -155,9 +162,11 @@ def test_two_experiments_share_the_cluster_and_one_outlasts_the_other(run, backg
     assert [trial.checkpoint for trial in late.result(60)] == numbered(6)
 
 
-def test_a_run_waits_for_nodes_and_outlives_their_loss_mid_transfer_and_mid_trial(
-    run, cluster, cable, through_cable, background, tmp_path, caplog
+def test_a_run_waits_for_nodes_and_outlives_their_loss_mid_transfer_mid_trial_and_mid_checkpoint(
+    run, cluster, cable, through_cable, background, tmp_path, caplog, monkeypatch
 ):
+    from pyobjstore.trials import _ray_seat
+
     def train(config, data):
         for step in steps(4):
             trials.report({"step": step, "last": data[-1]}, checkpoint={"step": step})
@@ -183,11 +192,23 @@ def test_a_run_waits_for_nodes_and_outlives_their_loss_mid_transfer_and_mid_tria
         cable.resume()
         node = join()
         eventually((tmp_path / "hanging").exists, 90)
+        doomed = []
+
+        def lose_the_sender(refs, fetch=_ray_seat.bring_here):
+            if refs and not doomed:
+                doomed.append(cluster.nodes[-1])
+                doomed[0].kill()
+                eventually(lambda: not refs[0].exists())
+            fetch(refs)
+
+        monkeypatch.setattr(_ray_seat, "bring_here", lose_the_sender)
         node.kill()
+        join()
+        eventually(lambda: doomed, 90)
         node = join()
         (trial,) = running.result(90)
     node.kill()
-    assert (trial.status, trial.failures) == ("done", 0)
+    assert (trial.status, trial.failures, trial.attempts) == ("done", 0, 3)
     assert trial.history == [{"step": step, "last": 8 * MIB - 1} for step in range(4)]
 
 
@@ -219,16 +240,30 @@ def test_the_tuning_example_survives_the_loss_of_a_node(ray, cluster, tmp_path):
     assert all([report["step"] for report in trial.history] == list(range(1, 10)) for trial in results)
 
 
-def test_without_a_cluster_a_local_one_is_started_from_total_and_stopped(tmp_path):
+def test_without_a_cluster_a_local_one_is_started_from_total_and_stopped_even_by_a_signal(tmp_path):
     pytest.importorskip("ray")
     script = """
-        import os, sys, ray
+        import os, signal, sys, time, ray
         from pyobjstore import trials
         train = lambda config: {"gpu": os.environ["CUDA_VISIBLE_DEVICES"]}
         options = {"address": "local", "init": {"object_store_memory": 100 << 20}}
         (trial,) = trials.run(train, [{}], engine="ray", directory=sys.argv[1], engine_options=options,
                               resources={"gpu": 1 / 3, "x": 1}, total={"cpu": 1, "gpu": 1, "x": 1})
         assert trial.metrics == {"gpu": "0"} and not ray.is_initialized(), trial.error
+
+        def interrupt(config, driver):
+            os.kill(driver, signal.SIGTERM)
+            time.sleep(600)
+
+        try:
+            trials.run(interrupt, [{}], params={"driver": os.getpid()}, engine="ray",
+                       directory=sys.argv[1] + "2", engine_options=options)
+        except SystemExit:
+            assert trials.load(sys.argv[1] + "2")[0].status == "interrupted"
+        else:
+            sys.exit("the signal was lost")
+        while ray.is_initialized():
+            time.sleep(0.05)
     """
     with offline():
         run_script(script, tmp_path / "run", timeout=180)
