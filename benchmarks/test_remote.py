@@ -185,6 +185,7 @@ def trials_on_one_cluster():
 
         def ours():
             configs = ({"i": i} for i in range(TRIALS))
+            touch_and_free()
             seconds, results = run_trials(empty, configs, params={"data": array}, engine="ray")
             assert [trial.metrics["value"] for trial in results] == expected
             return seconds
@@ -196,6 +197,7 @@ def trials_on_one_cluster():
             tune_config=tune.TuneConfig(reuse_actors=True),
             run_config=tune.RunConfig(storage_path=os.path.abspath(folder), verbose=0),
         )
+        touch_and_free()
         seconds, results = stopwatch(tuner.fit)
         assert sorted(result.metrics["value"] for result in results) == sorted(expected)
         return {"ours": samples, "tune": seconds}

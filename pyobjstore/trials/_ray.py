@@ -61,6 +61,8 @@ class RayEngine(Engine):
         self._warn = settings.warn
         self._waits_for_nodes = bool(options.get("wait_for_nodes"))
         self._seats: set[_Seat] = set()
+        # Listening to these again waits for the next poll, so that the driver's answer can share the call.
+        self._unheard: set[_Seat] = set()
         self._seat_of: dict[Hashable, _Seat] = {}
         self._unseated: deque[int] = deque()
         self._numbers = itertools.count(1)
@@ -118,6 +120,8 @@ class RayEngine(Engine):
 
     def poll(self, timeout: float) -> list[tuple[Hashable, Any]]:
         events: list[tuple[Hashable, Any]] = []
+        while self._unheard:
+            self._listen(self._unheard.pop())
         with contextlib.suppress(queue.Empty):
             self._take_in(*self._inbox.get(timeout=timeout), events)
             for _ in range(self._inbox.qsize()):
@@ -193,26 +197,30 @@ class RayEngine(Engine):
 
     def _remove(self, seat: _Seat) -> None:
         self._seats.discard(seat)
+        self._unheard.discard(seat)
         self._seat_of.pop(seat.worker, None)
         ray.kill(seat.actor)
 
     # Messages
 
     def _tell(self, seat: _Seat, command: Any) -> None:
-        told = seat.actor.tell.remote(seat.commands, _ray_seat.pack(command, self._server.token))
+        numbered = (seat.commands, _ray_seat.pack(command, self._server.token))
         seat.commands += 1
+        if seat in self._unheard:
+            self._listen(seat, numbered)
+        else:
+            self._forward(seat, seat.actor.tell.remote(*numbered))
 
-        def report_failure(done: Future[Any]) -> None:  # the seat would wait for this command for ever
-            if error := done.exception():
-                self._inbox.put((seat, error))
+    def _listen(self, seat: _Seat, numbered: tuple[int, bytes] | None = None) -> None:
+        self._unheard.discard(seat)
+        self._forward(seat, seat.actor.listen.remote(numbered))
 
-        told.future().add_done_callback(report_failure)
+    def _forward(self, seat: _Seat, call: Any) -> None:
+        def deliver(done: Future[bytes | None]) -> None:
+            if news := done.exception() or done.result():
+                self._inbox.put((seat, news))
 
-    def _listen(self, seat: _Seat) -> None:
-        def deliver(done: Future[bytes]) -> None:
-            self._inbox.put((seat, done.exception() or done.result()))
-
-        seat.actor.listen.remote().future().add_done_callback(deliver)
+        call.future().add_done_callback(deliver)
 
     def _take_in(self, seat: _Seat, news: Any, events: list[tuple[Hashable, Any]]) -> None:
         """`news` is an error, a seat's packed events, or its events once their Refs are here."""
@@ -232,7 +240,7 @@ class RayEngine(Engine):
                 return self._remove(seat)
             elif worker == seat.worker:
                 events.append((worker, self._translate(seat, message)))
-        self._listen(seat)
+        self._unheard.add(seat)
 
     def _fetch(self, seat: _Seat, news: list[tuple[int, Any]]) -> None:
         for index, (worker, message) in enumerate(news):

@@ -115,8 +115,10 @@ class Seat:
         self._commands[number] = command
         os.eventfd_write(self._bell, 1)
 
-    def listen(self) -> bytes:
-        """Waits for (worker, message) pairs. Their Refs are kept until the next call."""
+    def listen(self, numbered: tuple[int, bytes] | None) -> bytes:
+        """Takes any command, then waits for (worker, message) pairs. It keeps them until the next call."""
+        if numbered:
+            self.tell(*numbered)
         with self._news:
             self._delivered = []
             self._news.wait_for(lambda: self._events)
