@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import copyreg
-import importlib
 from collections.abc import Callable
 from types import FunctionType
 from typing import Any, TypeVar
 
 import cloudpickle
 
+from pyobjstore import _lazy
 from pyobjstore._codecs import reader
 from pyobjstore._codecs.builder import FrameBuilder, Reducer, Reduction
 from pyobjstore._codecs.classes import spare_original
@@ -101,7 +101,7 @@ def _find_reducer(cls: type) -> Reducer | None:
 
 
 def _codec_reducer(package: str, cls: type) -> Reducer | None:
-    codec = importlib.import_module(f"{__package__}.{_CODECS[package]}")
+    codec = _lazy.module(f"{__package__}.{_CODECS[package]}")
     reducer: Reducer | None = codec.find_reducer(cls)
     return reducer
 
