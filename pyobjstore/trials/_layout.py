@@ -31,7 +31,7 @@ TRIAL_FILES = (CONFIG, REPORTS, REPORTS_CSV, OUTPUT, ERRORS)
 PARTIAL = ".partial"  # the suffix of a file that is still being written
 
 _CHECKPOINT = re.compile(r"checkpoint-(\d+)-step-(\d+)\.pos")
-_F_OFD_GETLK, _F_OFD_SETLK = 36, 37  # a Python built against an old libc lacks these names
+_F_OFD_GETLK, _F_OFD_SETLK = 36, 37  # fcntl has these names only if its build's libc did
 _FLOCK = struct.Struct("hhqqi4x")
 
 
