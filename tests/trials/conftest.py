@@ -1,15 +1,11 @@
 import functools
-import importlib.util
 
 import pytest
 
 from pyobjstore import trials
+from tests.trials.ray_engine import ray_cluster, ray_engine  # noqa: F401
 
-ENGINES = ["local"]
-if importlib.util.find_spec("tests.trials.ray_engine"):
-    from tests.trials.ray_engine import *  # noqa: F403
-
-    ENGINES.append(pytest.param("ray", marks=[pytest.mark.ray, pytest.mark.integration]))
+ENGINES = ["local", pytest.param("ray", marks=[pytest.mark.ray, pytest.mark.integration])]
 
 
 @pytest.fixture(params=ENGINES)

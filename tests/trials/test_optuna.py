@@ -34,6 +34,7 @@ def test_a_study_is_asked_and_told_exactly_as_by_its_own_loop(run, optuna):
     assert study.best_value == reference.best_value == results.best().metrics["loss"]
 
 
+@pytest.mark.filterwarnings("ignore:BruteForceSampler is experimental")
 def test_a_space_function_may_branch_and_bad_trials_are_told_as_failures(run, optuna):
     def space(trial):
         if trial.suggest_categorical("kind", ["fine", "nan", "raises", "silent"]) == "fine":
