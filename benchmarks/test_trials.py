@@ -16,8 +16,13 @@ TRIALS = 200
 TUNE_FRESH_TRIALS = 12
 
 
-def empty(config, data):
-    return {"value": float(data[config["i"]])}
+def make_empty():
+    """Local, so that it travels by value like a script's function, and no worker imports this module."""
+
+    def empty(config, data):
+        return {"value": float(data[config["i"]])}
+
+    return empty
 
 
 def scratch():
@@ -41,7 +46,7 @@ def ours_empty(count, reuse):
     array = random_array(GIB)
     touch_and_free()
     configs = ({"i": i} for i in range(count))
-    seconds, results = run_trials(empty, configs, params={"data": array}, reuse_workers=reuse)
+    seconds, results = run_trials(make_empty(), configs, params={"data": array}, reuse_workers=reuse)
     assert [trial.metrics["value"] for trial in results] == array[:count].tolist()
     return seconds
 
@@ -53,7 +58,7 @@ def tune_empty(count, reuse):
 
         def fit():
             return tune.Tuner(
-                tune.with_parameters(empty, data=array),
+                tune.with_parameters(make_empty(), data=array),
                 param_space={"i": tune.grid_search(list(range(count)))},
                 tune_config=tune.TuneConfig(reuse_actors=reuse),
                 run_config=tune.RunConfig(storage_path=os.path.abspath(folder), verbose=0),
@@ -170,7 +175,7 @@ def ours_per_trial(count):
     import pyobjstore
 
     data = pyobjstore.put(random_array(GIB))
-    seconds, results = run_trials(empty, ({"i": i} for i in range(count)), params={"data": data})
+    seconds, results = run_trials(make_empty(), ({"i": i} for i in range(count)), params={"data": data})
     assert results.counts == {"done": count}
     return seconds / count
 

@@ -203,6 +203,8 @@ class Driver:
         elif isinstance(message, Output):
             self._records.output(live.trial, message.data)
         elif isinstance(message, Ended):
+            if message.result is not None:
+                self._on_report(live, Report(message.result, None, waits=False, last=True))
             self._crew.release(live, clean=message.error is None)
             self._on_leave(live, message.reason, message.error)
         elif isinstance(message, Lost):

@@ -52,8 +52,8 @@ def write_whole(path: str, data: bytes | bytearray) -> None:
         _drain(descriptor, bytearray(data))
 
 
-def _append(path: str, data: bytearray) -> None:
-    descriptor = open_to_write(path, os.O_APPEND)
+def _write(path: str, flags: int, data: bytearray) -> None:
+    descriptor = open_to_write(path, flags)
     try:
         _drain(descriptor, data)
     finally:
@@ -141,7 +141,8 @@ class Writer:
     def _write_all(self, entries: dict[str, tuple[bool, bytearray]]) -> None:
         for path, (appends, data) in entries.items():
             try:
-                (_append if appends else write_whole)(path, data)
+                # An append goes on from where it failed, and a replacement starts again.
+                _write(path, os.O_APPEND if appends else os.O_TRUNC, data if appends else data.copy())
             except OSError as error:
                 self._failed[path] = (appends, data)
                 self._warn(f"Cannot write a record or log ({error.strerror}). The run goes on, and retries.")

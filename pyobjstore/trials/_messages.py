@@ -60,6 +60,7 @@ class Output(NamedTuple):
 class Ended(NamedTuple):
     reason: str  # why it was cut short, if it was
     error: str | None  # a traceback
+    result: dict[str, Any] | None = None  # a function's last report, which saves a message
 
 
 class Recipe(NamedTuple):

@@ -158,8 +158,7 @@ class Records:
             if packed.has_large_values and "unsaved" not in names:  # so that they do not pile up in memory
                 paths = [f"{self.directory}/{_layout.OBJECTS}/{name}" for name in names]
                 trial._config = SavedConfig(packed.data, paths)
-        write = self._writer.replace if trial.donors else self._writer.append  # a new file needs no rename
-        write(f"{trial.folder}/{_layout.CONFIG}", encode_line(trial.config_summary))
+        self._writer.replace(f"{trial.folder}/{_layout.CONFIG}", encode_line(trial.config_summary))
         self._event("config", trial, config=trial.config_summary, **fields)
 
     def inherit(

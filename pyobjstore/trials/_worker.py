@@ -46,6 +46,9 @@ def serve(channel: Channel) -> None:
 
     capture = Capture(lambda data: send(Output(data)))
     faulthandler.enable(2)  # a crash in native code leaves its Python stack in the trial's log
+    with contextlib.suppress(OSError):  # a batch process that wakes does not push the driver off its core
+        if os.sched_getscheduler(0) == os.SCHED_OTHER:
+            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
     home = os.getcwd()
     collection_seconds = 0.001
     with contextlib.suppress(EOFError):
@@ -67,7 +70,7 @@ def serve(channel: Channel) -> None:
 
 
 def _attempt(start: Start, send: Any, channel: Channel) -> Ended:
-    session = None
+    session = result = None
     try:
         recipe: Recipe = start.recipe.get()
         trainable, params = recipe.bundle.load()()
@@ -79,11 +82,14 @@ def _attempt(start: Start, send: Any, channel: Channel) -> Ended:
             send(Loaded())
         session = Session(start, recipe, send, channel.receive)
         with activate(session), contextlib.suppress(StopTrial):
-            (_run_class if inspect.isclass(trainable) else _run_function)(session, trainable, config, params)
+            if inspect.isclass(trainable):
+                _run_class(session, trainable, config, params)
+            else:
+                result = _run_function(session, trainable, config, params)
     except BaseException as error:
         if not (isinstance(error, SystemExit) and not error.code):
             return Ended("", _format(error))
-    return Ended((session and session.reason) or "", None)
+    return Ended((session and session.reason) or "", None, result)
 
 
 def _format(error: BaseException) -> str:
@@ -94,7 +100,8 @@ def _format(error: BaseException) -> str:
     return "".join(traceback.format_exception(type(error), error, frames))
 
 
-def _run_function(session: Session, function: Any, config: dict[str, Any], params: dict[str, Any]) -> None:
+def _run_function(session: Session, function: Any, config: dict[str, Any], params: dict[str, Any]) -> Any:
+    """Gives the report that it returned, if any."""
     result = function(config, **params)
     if inspect.isgenerator(result):
         with contextlib.closing(result):
@@ -102,8 +109,9 @@ def _run_function(session: Session, function: Any, config: dict[str, Any], param
                 session.report(_as_metrics(metrics, session))
                 if session.reason is not None:
                     break
-    elif result is not None:
-        session.report(_as_metrics(result, session), final=True)
+    elif result is not None and session.reason is None:
+        return plain(_as_metrics(result, session))
+    return None
 
 
 def _run_class(session: Session, cls: Any, config: dict[str, Any], params: dict[str, Any]) -> None:
