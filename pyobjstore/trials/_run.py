@@ -94,7 +94,7 @@ def run(
     sync_every = _arguments.seconds(sync_every, "sync_every")
     params = _arguments.named_values(params, "params")
     if isinstance(trainable, str):
-        trainable = (registry or pyobjstore.Registry()).lookup(trainable)
+        trainable = (registry or pyobjstore.Registry()).shared(trainable)
     _arguments.check_trainable(unshared(trainable), params)
     request = parse_request(resources)
     reuse = "gpu" not in request if reuse_workers is None else bool(reuse_workers)

@@ -225,6 +225,16 @@ def test_registered_names_and_shared_trainables_run(run, tmp_path):
     assert run(shared, [{}])[0].metrics == {"sum": 5}
 
 
+def test_a_registered_trainables_data_is_not_stored_again(run_here):
+    data = np.ones(1 << 21)
+    registry = pyobjstore.Registry()
+    registry.register("captures", lambda config: {"sum": data.sum(), "used": pyobjstore.stats().used_bytes})
+    before = pyobjstore.stats().used_bytes
+    (trial,) = run_here("captures", [{}], registry=registry)
+    registry.unregister("captures")
+    assert trial.metrics["sum"] == 1 << 21 and trial.metrics["used"] - before < 1 << 22
+
+
 def test_threads_of_a_trial_may_report_at_once(run):
     def train(config):
         def work(name):
