@@ -6,6 +6,7 @@ the bytes to keep, and the header records where each storage and view ended up.
 
 from __future__ import annotations
 
+from contextvars import ContextVar
 from functools import partial
 from types import SimpleNamespace
 from typing import Any
@@ -23,6 +24,9 @@ from pyobjstore.errors import ResourceError
 _DEVICES = ("cpu", "cuda")
 # Borrowed memory cannot be resized, which quantization observers and `out=` do to small tensors.
 _COPY_BELOW = 4096
+
+# Set by get(device=...): where every storage goes, and the function that copies bytes there.
+destination: ContextVar[tuple[Any, Any] | None] = ContextVar("pyobjstore.destination", default=None)
 
 
 def find_reducer(cls: type) -> Reducer | None:
@@ -111,11 +115,11 @@ def _add_part(builder: FrameBuilder, storage: Any, part: View) -> int:
     return add_array(builder, np.asarray(memory))
 
 
-def _download(storage: Any, part: View, destination: NDArray[np.uint8]) -> None:
+def _download(storage: Any, part: View, target: NDArray[np.uint8]) -> None:
     shape = (*part.shape, part.itemsize)
     source = torch.empty(0, dtype=torch.uint8, device=storage.device)
     source.set_(storage, part.start, shape, (*part.byte_strides, 1))
-    torch.from_numpy(destination).view(shape).copy_(source)
+    torch.from_numpy(target).view(shape).copy_(source)
 
 
 def load_storage(view_index: int) -> Any:
@@ -128,16 +132,19 @@ def load_storage(view_index: int) -> Any:
 
 
 def _open_storage(offset: int, nbytes: int, device: str) -> Any:
-    if device != "cpu" and torch.device(device).index >= torch.cuda.device_count():
+    upload = None
+    if chosen := destination.get():
+        device, upload = "cpu" if chosen[0].type == "cpu" else str(chosen[0]), chosen[1]
+    elif device != "cpu" and torch.device(device).index >= torch.cuda.device_count():
         raise ResourceError(
             f"this value holds a tensor on {device}, but this process sees {torch.cuda.device_count()} "
-            "CUDA devices. Move tensors to the CPU before put to get them in any process"
+            "CUDA devices. Use get(ref, device='cpu')"
         )
     if not nbytes:
         return torch.UntypedStorage(0, device=device)
     data = torch.frombuffer(reader.data_slice(offset, nbytes), dtype=torch.uint8)
     if device != "cpu" or nbytes < _COPY_BELOW:
-        data = data.to(device, copy=True)
+        data = upload(data) if upload else data.to(device, copy=True)
     return data.untyped_storage()
 
 

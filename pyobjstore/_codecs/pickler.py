@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import copyreg
 from collections.abc import Callable
-from types import FunctionType
+from types import CodeType, FunctionType
 from typing import Any, TypeVar
 
 import cloudpickle
 
 from pyobjstore import _lazy
 from pyobjstore._codecs import reader
-from pyobjstore._codecs.builder import FrameBuilder, Reducer, Reduction
+from pyobjstore._codecs.builder import Call, FrameBuilder, Reducer, Reduction
 from pyobjstore._codecs.classes import spare_original
 from pyobjstore._frames import Handle
 from pyobjstore.errors import InvalidArgumentError
@@ -87,6 +87,8 @@ def _find_reducer(cls: type) -> Reducer | None:
             return _registered[base][0]
     if cls is FunctionType or issubclass(cls, type):
         return _reduce_code
+    if cls is CodeType:
+        return _reduce_bytecode
     if cls is memoryview:
         return _codec_reducer("numpy", cls)
     if cls in copyreg.dispatch_table:
@@ -113,3 +115,13 @@ def _reduce_handle(builder: FrameBuilder, ref: Handle) -> Reduction:
 def _reduce_code(_builder: FrameBuilder, _obj: Any) -> Any:
     """Marks functions and classes, which are cloudpickle's business."""
     return NotImplemented
+
+
+def _reduce_bytecode(_builder: FrameBuilder, code: CodeType) -> Reduction:
+    # cloudpickle drops the file's name, without which a traceback shows no source.
+    make, arguments = cloudpickle.Pickler.dispatch_table[CodeType](code)
+    return with_filename, (Call(make, *arguments), code.co_filename)
+
+
+def with_filename(code: CodeType, filename: str) -> CodeType:
+    return code.replace(co_filename=filename)

@@ -77,6 +77,10 @@ def test_describe_names_the_type_without_loading_the_value():
         pyobjstore.describe(b"raw bytes")
 
 
+def test_a_function_stored_by_value_keeps_its_file_name():
+    assert round_trip(lambda: lambda: 1)().__code__.co_filename == __file__
+
+
 class Blob:
     """Speaks protocol 5, as a third party's type would."""
 

@@ -176,6 +176,26 @@ def test_rows_of_a_tensor_pack_without_their_base(torch):
     np.testing.assert_array_equal(rows[77], base[77])
 
 
+def test_get_on_the_cpu_device_gives_private_tensors(torch):
+    ref = pyobjstore.put(np.arange(LARGE).reshape(4, -1).T)
+    tensor = pyobjstore.get(ref, device="cpu")
+    assert torch.equal(tensor, torch.arange(LARGE).reshape(4, -1).T)
+    tensor += 1
+    assert ref.get()[0, 0] == 0
+    value = round_trip({"small": torch.ones(2), "large": torch.ones(LARGE), "n": np.ones(1)}, device="cpu")
+    assert (value["small"].tolist(), type(value["n"])) == ([1, 1], np.ndarray)
+    assert is_shared(value["large"])
+
+
+def test_get_refuses_a_device_or_dtype_that_cannot_be(torch):
+    with pytest.raises(pyobjstore.ResourceError, match="CUDA devices"):
+        round_trip(np.ones(1), device="cuda:99")
+    with pytest.raises(pyobjstore.InvalidArgumentError, match="not a torch device"):
+        round_trip(np.ones(1), device="gpu")
+    with pytest.raises(pyobjstore.InvalidArgumentError, match="cannot become a tensor"):
+        round_trip(np.array(["a"]), device="cpu")
+
+
 def test_the_dataloader_example_runs(torch, request):
     example = request.config.rootpath / "examples" / "dataloader.py"
     assert "every sample was checked" in run_script(example.read_text(), "--samples", 600, timeout=200)
