@@ -18,13 +18,6 @@ uint64_t store_warm_limit(pos_store *store) {
     return store->header->destroyed ? 0 : store->label.identity.capacity / 5 * 2;
 }
 
-/* Clocks of different time namespaces may disagree, so the past can seem to lie ahead. */
-static bool is_due(int64_t *last, int64_t now, int64_t interval) {
-    if (now >= *last && now - *last < interval) return false;
-    *last = now;
-    return true;
-}
-
 static bool trim_step(pos_store *store) {
     return heap_trim_step(store, HEAP_PAGES) || heap_trim_step(store, HEAP_SLABS);
 }

@@ -207,7 +207,7 @@ typedef struct {
 
     /* Hints: any value is safe. */
     uint32_t has_name_waiters, reap_cursor;
-    int64_t last_tick_ms, last_decay_ms;
+    int64_t last_tick_ms, last_decay_ms, last_notice_ms;
     uint64_t unneeded_warm_bytes; /* the least warm memory seen since the last decay */
 
     shared_derived derived;

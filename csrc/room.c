@@ -124,9 +124,9 @@ static uint32_t choose_victim(pos_store *store, uint64_t growth, uint64_t budget
 }
 
 static pos_status notice_stranded(pos_store *store, uint32_t victim) {
-    if (!(RECORD(store, victim)->tallies >> TALLY_STRANDED & 1) || os_now_ms() < store->next_notice_ms)
+    if (!(RECORD(store, victim)->tallies >> TALLY_STRANDED & 1) ||
+        !is_due(&store->header->last_notice_ms, os_now_ms(), NOTICE_EVERY_MS))
         return POS_OK;
-    store->next_notice_ms = os_now_ms() + NOTICE_EVERY_MS;
     return fail(POS_NOTICE,
                 "spilling to disk: %lu objects (%.1f MiB) are kept only by pickled Refs that no process has "
                 "loaded. If those pickles will never be loaded, delete() their objects",

@@ -67,7 +67,7 @@ struct pos_store {
     size_t deferred_count, deferred_room;
     store_view *drafts;
     bool must_wake_waiters, must_relieve_tables;
-    int64_t ceiling_measured_ms, next_notice_ms, next_trim_ms, next_reap_ms, next_relief_ms;
+    int64_t ceiling_measured_ms, next_trim_ms, next_reap_ms, next_relief_ms;
 };
 
 #define TABLE(store, kind, type) ((type *)((char *)(store)->header + (store)->plan.tables[kind].offset))
@@ -88,6 +88,13 @@ static inline pos_id id_of(pos_store *store, uint32_t slot) {
     return make_id(RECORD(store, slot)->generation, slot);
 }
 static inline bool in_memory(uint64_t place) { return place > PLACE_DISK; }
+
+/* Clocks of different time namespaces may disagree, so the past can seem to lie ahead. */
+static inline bool is_due(int64_t *last, int64_t now, int64_t interval) {
+    if (*last && now >= *last && now - *last < interval) return false;
+    *last = now;
+    return true;
+}
 
 /* error.c (unlocked) */
 pos_status fail(pos_status status, const char *format, ...) __attribute__((format(printf, 2, 3)));

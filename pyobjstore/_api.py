@@ -42,7 +42,7 @@ def stores(on_error: Callable[[str, Error], None] | None = None) -> list[Store]:
     return list(map(_store.wrap, _connection.to_all(report)))
 
 
-def put(value: T, name: str | None = None, *, replace: bool = False) -> Ref[T]:
+def put(value: T, name: str | None = None, replace: bool = False) -> Ref[T]:
     """Stores a copy of `value`. A named object lives until it is deleted."""
     if name is None and not replace:
         return (_job or _open_job())._put(value, _NULL)
@@ -50,14 +50,14 @@ def put(value: T, name: str | None = None, *, replace: bool = False) -> Ref[T]:
 
 
 @overload
-def get(key: Ref[T], timeout: float | None = 0, *, readonly: bool = False, device: Any = None) -> T: ...
+def get(key: Ref[T], timeout: float | None = 0, readonly: bool = False, device: Any = None) -> T: ...
 @overload
-def get(key: str, timeout: float | None = 0, *, readonly: bool = False, device: Any = None) -> Any: ...
+def get(key: str, timeout: float | None = 0, readonly: bool = False, device: Any = None) -> Any: ...
 @overload
 def get(
-    key: Sequence[Ref[Any] | str], timeout: float | None = 0, *, readonly: bool = False, device: Any = None
+    key: Sequence[Ref[Any] | str], timeout: float | None = 0, readonly: bool = False, device: Any = None
 ) -> list[Any]: ...
-def get(key: Any, timeout: float | None = 0, *, readonly: bool = False, device: Any = None) -> Any:
+def get(key: Any, timeout: float | None = 0, readonly: bool = False, device: Any = None) -> Any:
     """The value of a Ref or name, as the caller's own; a list for a list.
 
     `timeout` is how long to wait for names, in all: 0 fails at once and None waits for ever.

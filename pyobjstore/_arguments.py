@@ -83,7 +83,7 @@ def _canonical(version: object) -> bytes:
 def array_form(shape: int | Sequence[int], dtype: DTypeLike) -> tuple[tuple[int, ...], np.dtype[Any], int]:
     """A checked shape and dtype, with the size of their data."""
     try:
-        lengths = tuple(map(operator.index, shape if np.iterable(shape) else [shape]))  # type: ignore[arg-type,list-item]
+        lengths = tuple(map(operator.index, shape if np.iterable(shape) else [shape]))
         checked = np.dtype(dtype)
         if checked.hasobject or checked.kind == "T":
             raise ValueError("its items are Python objects, which cannot be shared")

@@ -8,7 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from pyobjstore import _lazy, _native, errors
+import pyobjstore._native as _native
+from pyobjstore import _lazy, errors
 
 ffi: Any = _native.ffi
 lib: Any = _native.lib

@@ -40,6 +40,7 @@ _NO_OBJECT = 1  # an id of generation 0, which no object ever has
 
 _NULL = ffi.NULL
 _SIZE_SLOT = ffi.typeof("uint64_t *")
+_new = object.__new__
 _put = lib.pos_put
 _ndarray = np.ndarray
 _from_buffer = ffi.from_buffer
@@ -76,7 +77,7 @@ class Store:
         if name is None and not replace:
             return self._put(value, _NULL)
         naming = _arguments.naming(name, replace)
-        if not replace and type(value) is _ndarray and value.nbytes > _SMALL_MAX:
+        if not replace and isinstance(value, np.ndarray) and value.nbytes > _SMALL_MAX:
             self._refuse_taken(name)
         return self._put(value, naming)
 
@@ -102,9 +103,12 @@ class Store:
                 _frames.remember(_known_forms, (dtype, value.shape), (dtype, head, head_size, size, layout))
         else:
             return self._put_serialized(connection, value, naming)
-        ref: Ref[Any] = Ref(connection, 0, head_size + size, layout)
+        # acquire(), written out.
+        ref: Ref[Any] = _new(Ref)
+        ref._connection, ref._id = connection, 0
+        ref._layout, ref.nbytes = layout, head_size + size
         arguments = connection.handle, head, head_size, body, size, naming
-        (ref._id,) = starmap(_put, (arguments,))  # Ref._take, written out
+        (ref._id,) = starmap(_put, (arguments,))
         if ref._id < 0:
             retry(ref._id, ref._take, _put, *arguments)
         return ref

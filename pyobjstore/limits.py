@@ -22,7 +22,7 @@ class MemoryCgroup(NamedTuple):
     stat_path: str
 
 
-def parse_size(size: int | str) -> int:
+def parse_size(size: float | str) -> int:
     """Bytes, from an int or a string: "4GiB" and "4G" are 4 * 2**30, "4GB" is 4 * 10**9."""
     if isinstance(size, str):
         if match := re.fullmatch(r"(\d{1,30}(?:\.\d*)?)\s*(?:([kmgtp])(i?b?)|b?)", size.strip().lower()):
