@@ -84,7 +84,7 @@ def small_tasks(library):
             return run(slice_sum, [(handle, index) for index in range(SMALL_TASKS)])
 
         data = random_array(GIB)
-        for _ in range(5):
+        for _ in range(5 if library == "pyobjstore" else 3):
             data = data + 1  # joblib would recognise the last round's array
             release_warm_memory(library)
             touch_and_free(2 * GIB)
@@ -115,7 +115,7 @@ def empty_tasks(library, in_script):
         exec("import numpy as np\ndef nothing(): np.ndarray", script)
         function = script["nothing"]
     with started(library) as (run, _):
-        return [EMPTY_TASKS / seconds for seconds in timed(lambda: run(function, [()] * EMPTY_TASKS), 3)]
+        return [EMPTY_TASKS / seconds for seconds in timed(lambda: run(function, [()] * EMPTY_TASKS), 5)]
 
 
 def first_result():

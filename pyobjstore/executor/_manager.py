@@ -26,7 +26,7 @@ from pyobjstore.workers import Launcher, Worker
 _log = logging.getLogger("pyobjstore.executor")
 _MAX_FAILED_STARTS = 3  # rounds of them, in a row
 _EXIT_SECONDS = 5.0
-# While tasks are queued, outcomes are announced this often. Waking the caller for each costs more than a task.
+# While tasks are queued, outcomes are announced this often. Waking the caller for each one is slow.
 _ANNOUNCE_MS = 1
 
 

@@ -6,10 +6,10 @@ so that they see what the initializer set. Other globals are as they were when t
 
 from __future__ import annotations
 
-import contextlib
 import os
 import sys
 from collections.abc import Callable
+from types import FunctionType
 from typing import Any
 
 from pyobjstore import Ref, serialize
@@ -20,6 +20,7 @@ _IDLE_SECONDS = 0.02
 
 _initialized: set[str] = set()
 _mappings = Mappings()
+_last_function: tuple[bytes, Any, dict[str, Any]] = b"", None, {}  # its frame, itself, and its globals
 
 
 def main_globals() -> dict[str, Any]:
@@ -48,10 +49,6 @@ def run_chunk(function: Callable[..., Any], chunk: list[tuple[Any, ...]]) -> lis
 
 def serve(channel: Channel) -> None:
     """Answer each call with (True, result) or (False, Failure). The first is the initializer."""
-    with contextlib.suppress(OSError):
-        if os.sched_getscheduler(0) == os.SCHED_OTHER:
-            # The same share of the CPU, but a worker that wakes does not preempt the thread that feeds it.
-            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
     namespace = main_globals()
     built_in = set(namespace)
     worker = os.getpid()
@@ -80,10 +77,26 @@ def serve(channel: Channel) -> None:
 def _run(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any], frame: bytes | None = None) -> Any:
     """The function may come already serialized, as `frame`."""
     if frame is not None:
-        function = open_parcel(frame, [])
+        function = _function_in(frame)
     if kwargs:
         kwargs = {name: _value_of(value) for name, value in kwargs.items()}
     return function(*map(_value_of, args), **kwargs)
+
+
+def _function_in(frame: bytes) -> Any:
+    """A script's plain function can be used again once its globals, which are all immutable, are set anew."""
+    global _last_function
+    namespace = main_globals()
+    if frame == _last_function[0] and _initialized.isdisjoint(_last_function[2]):
+        namespace.update(_last_function[2])
+        return _last_function[1]
+    before = dict(namespace)
+    function = open_parcel(frame, [])
+    variables = {name: value for name, value in namespace.items() if name not in before}
+    functions = [function, *(value for value in variables.values() if isinstance(value, FunctionType))]
+    if all(each.__globals__ is namespace and not each.__closure__ for each in functions):
+        _last_function = frame, function, variables
+    return function
 
 
 def _value_of(argument: Any) -> Any:

@@ -247,6 +247,7 @@ def test_a_new_executor_sees_an_edited_module(user_module, monkeypatch):
     user_module("edited", "def value(): return 2")
     # In the same second, which is all that Python's bytecode cache looks at.
     os.utime(module.__file__, ns=(time.time_ns(), before // 10**9 * 10**9 + 999_999_999))
-    os.utime(module.__cached__, ns=(before, before)) if os.path.exists(module.__cached__) else None
+    if os.path.exists(module.__spec__.cached):
+        os.utime(module.__spec__.cached, ns=(before, before))
     with Executor(1) as pool:
         assert pool.submit(module.value).result() == 2

@@ -202,6 +202,11 @@ def test_every_change_to_a_scripts_function_reaches_the_next_task():
             assert run(task) == 0
             ITEMS[1][0] = 7
             assert run(task) == 7
+            def bump():
+                global BASE
+                BASE += 1
+                return BASE
+            assert [run(bump) for _ in range(3)] == [11] * 3
             add = counter()
             assert (run(add), run(add), add(), run(add)) == (1, 1, 1, 2)
     """)
