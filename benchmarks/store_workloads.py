@@ -157,13 +157,13 @@ def round_trip_rates(client, folders, seconds=0.4):
 
 def several_processes(label):
     with opened(label) as client, tempfile.TemporaryDirectory() as folder:
-        figures = {}
+        # The rates come first: a freed GiB leaves LMDB a free list that slows every later write.
+        folders = [tempfile.mkdtemp(dir=folder) for _ in range(2)]
+        small, large = np.sum(client.in_new_processes(PROCESSES, round_trip_rates, folders), axis=0)
+        figures = {"small": small, "large": large * 16 * MIB}
         if client.max_bytes >= GIB:
             array = random_array(GIB)
             handle, expected = client.put(array), read_each_page(array)
             figures["read"] = [client.in_new_processes(1, first_read, handle, expected)[0] for _ in range(3)]
             client.free(handle)
-            del array, handle
-        folders = [tempfile.mkdtemp(dir=folder) for _ in range(2)]
-        small, large = np.sum(client.in_new_processes(PROCESSES, round_trip_rates, folders), axis=0)
-        return figures | {"small": small, "large": large * 16 * MIB}
+        return figures
