@@ -16,6 +16,11 @@ HEADLINES = {
     "Later put of 1 GiB": r"store: Warm put, 1 GiB$",
     "New process reads 1 GiB": r"store: New process: get 1 GiB and read each page$",
     "Put, get and free 1 KiB": r"store: Put, get and free, 1 KiB$",
+    "Get and read a 256 MiB tensor": r"datasets: float32 tensor, 256 MiB: get and read$",
+    "2,000 small tasks on 1 GiB": r"functions: 2,000 small tasks.*joblib$",
+    "200 empty trials on 1 GiB": r"trials: 200 empty trials on 1 GiB, workers reused$",
+    "All-reduce of 100 MiB": r"collective: All-reduce, 2 ranks, 100 MiB array$",
+    "1 GiB between two nodes": r"remote: 1 GiB between nodes, into new memory$",
 }
 
 
@@ -37,7 +42,7 @@ def draw(headlines):
     axes.bar_label(bars, [f"{report.number(row.ratio)}x {row.ranking[0]}" for row in rows], padding=4)
     axes.axvline(1, color="black", linewidth=0.8)
     axes.invert_yaxis()
-    axes.set_xlabel("Times faster than the best peer in the same run (log scale)")
+    axes.set_xlabel("Times faster than the best peer measured in the same run (log scale)")
     axes.xaxis.set_major_formatter("{x:g}x")
     axes.tick_params(which="minor", labelbottom=False)
     axes.tick_params(axis="y", length=0)
