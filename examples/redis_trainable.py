@@ -37,7 +37,7 @@ def main(url):
         client.set("example-train", cloudpickle.dumps(train), ex=1)
         print("Sent to Redis directly: accepted, as this server's limit is above the usual 512 MB")
     except redis.RedisError as error:
-        print(f"Sent to Redis directly: failed with {error!r}")
+        print(f"Sent to Redis directly: failed with {type(error).__name__}: {error}")
 
     registry = pyobjstore.Registry(url)
     registry.register("example-train", train)  # the cure
