@@ -70,6 +70,7 @@ def _select(wanted: str | None) -> tuple[list[Store], dict[str, str]]:
     """The stores wanted, and why some would not open. Store(name) would create a mistyped one."""
     errors: dict[str, str] = {}
     stores = pyobjstore.stores(on_error=lambda name, error: errors.update({name: str(error)}))
+    stores = [store for store in stores if not _is_destroyed(store)]
     if wanted is None:
         return stores, errors
     if wanted in errors:
@@ -85,6 +86,15 @@ def _select(wanted: str | None) -> tuple[list[Store], dict[str, str]]:
         known = ", ".join([*map(_label, stores), *errors]) or "none"
         raise InvalidArgumentError(f"no store has the name or id {wanted!r}. This user's stores: {known}")
     return matches, {}
+
+
+def _is_destroyed(store: Store) -> bool:
+    """A destroyed store can still be found while some process has it open. That is no fault."""
+    try:
+        store.stats()
+    except StoreError as error:
+        return "destroyed" in str(error)
+    return False
 
 
 def _label(store: Store) -> str:

@@ -131,6 +131,16 @@ def test_rm_destroy_removes_a_named_store(cli, named):
     assert not os.path.exists(path)
 
 
+def test_a_destroyed_store_that_is_still_open_is_left_out(cli):
+    private = pyobjstore.Store()
+    store_id, ref = private.info().id, private.put(1)
+    assert store_id[:6] in cli("ls", store_id)
+    private.destroy()
+    assert store_id[:6] not in cli.process("ls").stdout + cli.process("check").stdout
+    assert "no store has the name or id" in cli("check", store_id, status=1)
+    assert not ref.exists()
+
+
 def test_check_and_ls_report_a_damaged_store_beside_a_sound_one(cli, named):
     assert cli("check", "demo") == "demo: ok\n"
     with pyobjstore.Store("broken") as broken:

@@ -76,7 +76,7 @@ def test_a_running_experiment_shows_its_reports_and_ls_shows_its_data(cli, tmp_p
     with start_script(code, directory, stop) as driver:
         try:
             eventually(lambda: "0.25" in cli.process("trials", directory).stdout, timeout=60)
-            output, listing = cli("trials", directory), cli("ls")
+            output, listing = cli("trials", directory), cli.process("ls").stdout
         finally:
             stop.touch()
             driver.communicate(timeout=60)
