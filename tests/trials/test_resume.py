@@ -74,7 +74,10 @@ def test_a_stopped_run_leaves_no_worker_and_resumes_in_a_new_store(engine, tmp_p
             eventually(is_hanging, 90)
         finally:
             errors = stop_script(process, number)
-    assert process.returncode in (-number, 128 + number)
+    if number == signal.SIGINT:  # its exit status is the interpreter's, and 1 once Ray is loaded
+        assert process.returncode != 0 and "KeyboardInterrupt: Interrupted" in errors
+    else:
+        assert process.returncode == (-number if number == signal.SIGKILL else 128 + number), errors
     assert number == signal.SIGKILL or f"directory={str(directory)!r}, resume=True" in errors
     eventually(lambda: all(map(is_unlocked, tmp_path.glob("alive-*"))), 30)
     before = trials.load(directory)
