@@ -25,7 +25,8 @@ _Path = str | os.PathLike[str]
 
 _SCHEMA = pa.schema([pa.field("frame", pa.uint8(), nullable=False)])
 _TOKEN_MAX = 400
-_CLOSE_SECONDS = 0.2
+_GRACE_SECONDS = 0.002
+_CLOSE_SECONDS = 0.5
 _TCP_LISTENING = "0A"
 
 _running: set[Server] = set()
@@ -93,7 +94,7 @@ class Server:
                 _cut_connections(self.port)
                 service.shutdown()
             else:
-                ending.join(_CLOSE_SECONDS)
+                ending.join(_GRACE_SECONDS)
                 if ending.is_alive():
                     _cut_connections(self.port)
                     ending.join(_CLOSE_SECONDS)

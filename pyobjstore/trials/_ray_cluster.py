@@ -121,6 +121,7 @@ class Cluster:
             "num_gpus": amounts.pop("gpu", 0),
             "memory": amounts.pop("memory", None),
             "resources": amounts,
+            "enable_task_events": False,  # Ray would record every message for its dashboard
         }
 
     def shortage(self) -> ResourceError:
