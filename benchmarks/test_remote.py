@@ -1,10 +1,12 @@
 """Transfers and trials between nodes that have their own PID and mount namespaces, on loopback."""
 
+import compileall
 import contextlib
 import os
 import tempfile
 import threading
 
+from benchmarks.contender import ROOT
 from benchmarks.measure import (
     GIB,
     KIB,
@@ -16,7 +18,7 @@ from benchmarks.measure import (
     timed_loop,
     touch_and_free,
 )
-from benchmarks.test_trials import TRIALS, empty, run_trials
+from benchmarks.test_trials import TRIALS, make_empty, run_trials
 
 ROUNDS = 4  # the first is into memory that the node's store has never used
 SMALL_OBJECTS = 200
@@ -179,6 +181,7 @@ def test_pickle(bench):
 def trials_on_one_cluster():
     """Ray's start-up counts for neither. Each pays for its put, its workers and 64 MiB to each node."""
     array = random_array(64 * MIB)
+    empty = make_empty()
     expected = array[:TRIALS].tolist()
     with two_nodes(), tempfile.TemporaryDirectory(prefix=".bench-", dir=".") as folder:
         from ray import tune
@@ -204,5 +207,6 @@ def trials_on_one_cluster():
 
 
 def test_trials(bench):
+    compileall.compile_dir(ROOT / "pyobjstore", quiet=1)  # as pip did for Ray
     both = bench.run("pyobjstore", trials_on_one_cluster, needs=["ray", "unshare"])
     bench.row("200 empty trials on two nodes", both["ours"], [both["tune"].named("Ray Tune")], target=5)
