@@ -47,12 +47,13 @@ from pyobjstore.errors import (
 
 if TYPE_CHECKING:
     from pyobjstore._codecs import Pickler, Serialized, describe, deserialize, register_type, serialize
-    from pyobjstore._share import share
+    from pyobjstore._share import SharedFunction, share
     from pyobjstore.collective import Group
     from pyobjstore.datasets import Explanation, PackedList, SharedArray, explain, load, save
     from pyobjstore.executor import Executor
-    from pyobjstore.registry import Registry
+    from pyobjstore.registry import Registry, RegistryError
     from pyobjstore.remote import serve
+    from pyobjstore.workers import RemoteError
 
 __version__ = "0.1.0"
 
@@ -64,9 +65,10 @@ _LAZY = {
     **dict.fromkeys(["Explanation", "PackedList", "SharedArray", "explain", "load", "save"], "datasets"),
     "Executor": "executor",
     "Group": "collective",
-    "Registry": "registry",
+    **dict.fromkeys(["Registry", "RegistryError"], "registry"),
+    "RemoteError": "workers",
     "serve": "remote",
-    "share": "_share",
+    **dict.fromkeys(["SharedFunction", "share"], "_share"),
 }
 
 __all__ = [
@@ -85,10 +87,13 @@ __all__ = [
     "Pickler",
     "Ref",
     "Registry",
+    "RegistryError",
+    "RemoteError",
     "ResourceError",
     "SerializationError",
     "Serialized",
     "SharedArray",
+    "SharedFunction",
     "Stats",
     "Store",
     "StoreError",

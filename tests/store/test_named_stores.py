@@ -1,6 +1,7 @@
 import os
 import pickle
 import random
+import subprocess
 from pathlib import Path
 
 import numpy as np
@@ -121,3 +122,16 @@ def test_noise_in_the_label_is_always_noticed(folder):
             pyobjstore.Store("noisy")
         overwrite(path, 0, label)
     assert np.array_equal(pyobjstore.Store("noisy").get("x"), pattern(MIB))
+
+
+def test_a_store_of_format_version_1_opens_whole(folder):
+    folder.mkdir()
+    subprocess.run(["tar", "-xf", Path(__file__).with_name("format-1.tar.xz"), "-C", folder], check=True)
+    (folder / "store").rename(folder / f"pyobjstore-{os.geteuid()}-released")
+    store = pyobjstore.Store("released")
+    store.check()
+    assert store.get("small").tolist() == list(range(10))
+    assert np.array_equal(store.get("large"), np.arange(300_000) % 7)
+    assert store.get("nested")["text"] == "é"
+    assert store.get("nested")["inner"].get().tolist() == [[1, 1, 1], [1, 1, 1]]
+    assert store.get_or_put("versioned", int, version=("a", 1)).get() == 5
