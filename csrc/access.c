@@ -71,8 +71,8 @@ static pos_status begin_own_session(pos_store *store) {
     return fail_system(error, "join the store");
 }
 
-pos_status store_enter_to_tidy(pos_store *store, double patience) {
-    pthread_mutex_lock(&store->gate);
+/* Takes over the gate, which it unlocks if it fails. */
+static pos_status enter_from_gate(pos_store *store, double patience) {
     pos_status status = store->session.number ? POS_OK : begin_own_session(store);
     if (status || (status = lock_acquire(store, patience, false))) {
         pthread_mutex_unlock(&store->gate);
@@ -87,6 +87,11 @@ pos_status store_enter_to_tidy(pos_store *store, double patience) {
         mark_drop(store, drop.slot, drop.kind);
     }
     return POS_OK;
+}
+
+pos_status store_enter_to_tidy(pos_store *store, double patience) {
+    pthread_mutex_lock(&store->gate);
+    return enter_from_gate(store, patience);
 }
 
 static uint64_t warm_allowance(pos_store *store) {
@@ -164,10 +169,12 @@ static void defer(pos_store *store, deferred_drop drop) {
 /* Finalizers call this, so it must not hang behind a stopped process. The next call finishes the job. */
 void store_drop_mark(pos_store *store, uint32_t slot, use_kind kind) {
     pthread_mutex_lock(&store->gate);
-    bool is_last = store->uses[slot][kind] <= 1;
+    if (store->uses[slot][kind] > 1) {
+        store->uses[slot][kind]--;
+        pthread_mutex_unlock(&store->gate);
+        return;
+    }
     double patience = store->deferred_count ? 0 : LONG_PATIENCE_SECONDS;
-    if (is_last) defer(store, (deferred_drop){slot, kind});
-    else store->uses[slot][kind]--;
-    pthread_mutex_unlock(&store->gate);
-    if (is_last && !store_enter_to_tidy(store, patience)) store_leave(store);
+    defer(store, (deferred_drop){slot, kind});
+    if (!enter_from_gate(store, patience)) store_leave(store);
 }

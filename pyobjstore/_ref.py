@@ -96,6 +96,8 @@ class Ref(_frames.Handle, Generic[T_co]):
         if layout is None or readonly:
             return self._decode(memoryview(buffer)[start : start + size], readonly)
         shape, dtype, offset, order = layout
+        if order == "C":
+            return _ndarray(shape, dtype, buffer, start + offset)
         return _ndarray(shape, dtype, buffer, start + offset, None, order)
 
     def _decode(self, frame: memoryview, readonly: bool) -> Any:
