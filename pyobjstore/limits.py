@@ -1,4 +1,4 @@
-"""What this process may use, by its CPU affinity and its cgroups (v1 and v2), and sizes as people write them."""
+"""What this process may use, by its CPU affinity and cgroups (v1 and v2); sizes as people write them."""
 
 from __future__ import annotations
 
