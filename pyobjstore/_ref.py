@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import contextlib
+import pickle
 from collections.abc import Callable
 from itertools import starmap
 from typing import TYPE_CHECKING, Any, ClassVar, Generic, TypeVar
 
 import numpy as np
 
-from pyobjstore import _connection, _frames, _lazy, _token, origins
+from pyobjstore import _connection, _frames, _lazy, _plain, _token, origins
 from pyobjstore._binding import call, ffi, lib, retry, text
 from pyobjstore._connection import Connection
 from pyobjstore._views import View
@@ -92,7 +93,11 @@ class Ref(_frames.Handle, Generic[T_co]):
         if start < 0:
             start = retry(start, _read, handle, self._id, memory, size)
         buffer = _buffer(memory)
-        layout = self._layout or _short_heads.get(buffer[start : start + 64])
+        if (layout := self._layout) is None:
+            head = buffer[start : start + min(size, 64)]
+            layout = _short_heads.get(head)
+            if layout is None and _plain.is_head(head):
+                return pickle.loads(buffer[start + 64 : start + size])
         if layout is None or readonly:
             return self._decode(memoryview(buffer)[start : start + size], readonly)
         shape, dtype, offset, order = layout

@@ -12,8 +12,9 @@ from typing import TYPE_CHECKING, Any, TypeVar, overload
 
 import numpy as np
 
-from pyobjstore import _arguments, _binding, _connection, _frames, _info, _lazy, _spill_folders
+from pyobjstore import _arguments, _binding, _connection, _frames, _info, _lazy, _plain, _spill_folders
 from pyobjstore._binding import call, ffi, lib, retry
+from pyobjstore._children import Children
 from pyobjstore._connection import Connection
 from pyobjstore._draft import Draft, FrameDraft
 from pyobjstore._ref import Ref, acquire
@@ -36,7 +37,6 @@ _OWN_PREFIX = ".pyobjstore/"
 # Below this, one more copy costs less than asking numpy for a pointer.
 _VIA_BYTES_MAX = 2048
 _SMALL_MAX: int = lib.POS_SMALL_MAX
-_NO_OBJECT = 1  # an id of generation 0, which no object ever has
 
 _NULL = ffi.NULL
 _SIZE_SLOT = ffi.typeof("uint64_t *")
@@ -114,6 +114,12 @@ class Store:
         return ref
 
     def _put_serialized(self, connection: Connection, value: Any, naming: Any) -> Ref[Any]:
+        if plain := _plain.pack(value):
+            head, body = plain
+            size = len(head) + len(body)
+            return acquire(
+                connection, size, _put, connection.handle, head, len(head), body, len(body), naming
+            )
         codecs = _lazy.module("pyobjstore._codecs")
         serialized = value if isinstance(value, codecs.Serialized) else codecs.serialize(value, put=self.put)
         size = serialized.nbytes
@@ -150,10 +156,10 @@ class Store:
         """
         if self._connection is None:
             self._open()
+        if isinstance(key, str):
+            key = self.find(key, timeout)
         if isinstance(key, Ref):
             return key._get(readonly, False) if device is None else key.get(device=device)
-        if isinstance(key, str):
-            return self.get(self.find(key, timeout), readonly=readonly, device=device)
         if not isinstance(key, (list, tuple)):
             raise InvalidArgumentError(f"get takes a Ref, a name or a list of them, not {type(key).__name__}")
         started = time.monotonic()
@@ -378,43 +384,8 @@ class Store:
     def _draft(
         self, kind: type[_Draft], size: int, refs: Sequence[Any], naming: Any, mutable: bool
     ) -> _Draft:
-        copies: dict[Ref[Any], Ref[Any] | None] = {}
-        children = [self._adopt(ref, copies) for ref in refs]
-        return kind(
-            self._open(), size, [child._id if child else _NO_OBJECT for child in children], naming, mutable
-        )
-
-    def _adopt(self, ref: Ref[Any], copies: dict[Ref[Any], Ref[Any] | None]) -> Ref[Any] | None:
-        """`ref`, or for another store's object a copy here, since this store may outlive that one."""
-        connection = self._open()
-        if ref._connection is None:
-            # Fetches it, if it is on another machine.
-            with contextlib.suppress(ObjectNotFoundError):
-                ref._resolve()
-        if ref._key()[0] == connection.store_id:
-            return ref
-        pending = [ref]
-        while pending:
-            source = pending[-1]
-            if source in copies:
-                pending.pop()
-            elif source._key()[0] == connection.store_id:
-                copies[source] = source
-            elif not source.exists():
-                copies[source] = None
-            elif missing := [child for child in source.refs() if child not in copies]:
-                pending += missing
-            elif source.mutable:
-                raise InvalidArgumentError(
-                    "a SharedArray cannot go into another store, where it would no longer be shared: "
-                    "put a copy of its array instead"
-                )
-            else:
-                ids = [copy._id if (copy := copies[child]) else _NO_OBJECT for child in source.refs()]
-                with FrameDraft(connection, source.nbytes, ids, _NULL, False) as draft:
-                    draft.write(0, source.frame())
-                copies[source] = draft.ref
-        return copies[ref]
+        children = Children(self._open())
+        return kind(self._open(), size, children.ids_of(refs), naming, mutable)
 
 
 def wrap(connection: Connection) -> Store:

@@ -87,6 +87,32 @@ def test_other_values_go_through_pickle(store):
     assert value["items"] == (None, "é", b"\0", {1.5})
 
 
+BUILT_INS = st.recursive(
+    st.none() | st.booleans() | st.integers() | st.floats(allow_nan=False) | st.text() | st.binary(),
+    lambda inner: st.lists(inner) | st.tuples(inner, inner) | st.dictionaries(st.text(), inner),
+    max_leaves=8,
+)
+
+
+@given(BUILT_INS)
+def test_built_in_values_read_the_same_by_get_and_by_their_frame(value):
+    ref = pyobjstore.put(value)
+    assert repr(ref.get()) == repr(pyobjstore.deserialize(ref.frame())) == repr(value)
+    assert pyobjstore.describe(ref.frame()) == type(value).__name__
+
+
+def test_built_in_containers_keep_their_cycles_buffers_and_refs(store):
+    cycle = []
+    cycle.append(cycle)
+    result = store.put(cycle).get()
+    assert result[0] is result
+    for size in (10, 65_000, 66_000, MIB):
+        value = ["first", bytes(pattern(size)), bytearray(size), "last"]
+        assert store.put(value).get() == value
+    outer = store.put([1, store.put(2)])
+    assert (outer.get()[1].get(), store.stats().unloaded_pickles) == (2, 0)
+
+
 def test_an_array_over_4_gib_works():
     size = (4 << 30) + 12345
     store = pyobjstore.Store()
