@@ -45,7 +45,7 @@ class _Pickler(pickle.Pickler):
 
 def pack(value: Any) -> tuple[bytes, bytes] | None:
     """The head and body of a plain value's frame, or None for any other value."""
-    kind = type(value)
+    kind: Any = type(value)
     if kind in _SCALARS or (kind in _STRINGS and len(value) <= _BYTES_MAX):
         body = pickle.dumps(value, 5)
     elif kind in _CONTAINERS and len(value) <= _ITEMS_MAX:
