@@ -68,8 +68,10 @@ class Ref(_frames.Handle, Generic[T_co]):
         """The size of the stored object."""
 
     def __del__(self, release: Callable[[Any, int], None] = lib.pos_release) -> None:
-        if self._connection is not None:
-            release(self._connection.handle, self._id)
+        try:  # noqa: SIM105
+            release(self._connection.handle, self._id)  # type: ignore[union-attr]
+        except AttributeError:  # it holds nothing, or Ctrl-C came before it was set up
+            pass
 
     def get(self, *, readonly: bool = False, shared: bool = False, device: Any = None) -> T_co:
         """The value, as the caller's own. With `shared`, a mutable array on the store's own pages."""
@@ -173,7 +175,8 @@ class Ref(_frames.Handle, Generic[T_co]):
         """Makes a C call that returns a hold, and owns the result."""
         # After a plain call Python could raise KeyboardInterrupt before it assigned, and lose the hold.
         (self._id,) = starmap(function, (args,))
-        return self._id
+        # Now it should: any call lets it, and the next might be this Ref's finalizer, where it is ignored.
+        return int(self._id)
 
     def _describe(self) -> Any:
         info = ffi.new("pos_object_info *")

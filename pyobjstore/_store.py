@@ -109,7 +109,7 @@ class Store:
         ref._layout, ref.nbytes = layout, head_size + size
         arguments = connection.handle, head, head_size, body, size, naming
         (ref._id,) = starmap(_put, (arguments,))
-        if ref._id < 0:
+        if int(ref._id) < 0:
             retry(ref._id, ref._take, _put, *arguments)
         return ref
 

@@ -154,11 +154,13 @@ def test_ctrl_c_at_any_moment_leaves_no_object_and_no_claim():
         import pickle, signal, numpy as np, pyobjstore
         array = np.ones(1 << 20)
         pyobjstore.put(0, "named")
+        in_finalizers = []
         def interrupt(signal_number, frame):
             # Python ignores an exception inside a finalizer, and with it the rest of that finalizer.
             if frame.f_code.co_name not in ("__del__", "close", "<lambda>", "interrupt"):
                 raise KeyboardInterrupt
-            signal.setitimer(signal.ITIMER_REAL, 1e-4)
+            in_finalizers.append(frame.f_code.co_name)
+            signal.setitimer(signal.ITIMER_REAL, 1e-3)
         signal.signal(signal.SIGALRM, interrupt)
         for round in range(100):
             try:
@@ -169,5 +171,6 @@ def test_ctrl_c_at_any_moment_leaves_no_object_and_no_claim():
             except KeyboardInterrupt:
                 pass
         pyobjstore.get_or_put("named", int, "last", timeout=5)
+        assert len(in_finalizers) < 100, "a signal during a put must be raised by that put"
         assert pyobjstore.stats().objects == 1, pyobjstore.job_store().objects()
     """)
