@@ -19,11 +19,11 @@ def encode_line(value: dict[str, Any]) -> bytes:
 
 
 def read_lines(path: str, parse: Callable[[dict[str, Any]], T]) -> list[T]:
-    """A line counts once it has its newline. A missing file has no lines."""
+    """A last line that was cut short does not count. A missing file has no lines."""
     parsed = []
     with contextlib.suppress(FileNotFoundError, NotADirectoryError), open(path, "rb") as file:
-        for number, line in enumerate(file, 1):
-            if not line.endswith(b"\n"):
+        for number, line in enumerate((line for run in file for line in run.splitlines(keepends=True)), 1):
+            if not _is_whole(line):
                 break
             try:
                 if line.strip():
@@ -36,8 +36,23 @@ def read_lines(path: str, parse: Callable[[dict[str, Any]], T]) -> list[T]:
     return parsed
 
 
-def drop_unfinished_line(path: str) -> None:
+def _is_whole(line: bytes) -> bool:
+    """An editor may leave off the last newline. No object that was cut short is valid JSON."""
+    if not line.endswith((b"\n", b"\r")):
+        try:
+            json.loads(line)
+        except ValueError:
+            return False
+    return True
+
+
+def prepare_to_append(path: str) -> None:
+    """Remove a last line that was cut short, or end one that lacks only its newline."""
     with contextlib.suppress(FileNotFoundError, NotADirectoryError), open(path, "rb+") as file:
         if file.seek(0, os.SEEK_END) and os.pread(file.fileno(), 1, file.tell() - 1) != b"\n":
             file.seek(0)
-            file.truncate(file.read().rfind(b"\n") + 1)
+            last = file.read().splitlines(keepends=True)[-1]
+            if _is_whole(last):
+                file.write(b"\n")
+            else:
+                file.truncate(file.tell() - len(last))

@@ -14,7 +14,7 @@ from pyobjstore.trials import _layout, _tables
 from pyobjstore.trials._configs import PackedConfig, SavedConfig, is_plain, snapshot
 from pyobjstore.trials._errors import ExperimentError, ExperimentExistsError
 from pyobjstore.trials._files import Writer, open_to_write, save_object, write_whole
-from pyobjstore.trials._jsonl import drop_unfinished_line, encode_line
+from pyobjstore.trials._jsonl import encode_line, prepare_to_append
 from pyobjstore.trials._reading import read_manifest, read_trials
 from pyobjstore.trials._trial import FINISHED, Record, Trial
 from pyobjstore.trials._values import plain
@@ -101,13 +101,13 @@ class Records:
     def _take_over(self) -> None:
         """Read what an earlier run left, and clear away what it left half written."""
         self.trials = read_trials(self.directory)
-        drop_unfinished_line(f"{self.directory}/{_layout.EVENTS}")
+        prepare_to_append(f"{self.directory}/{_layout.EVENTS}")
         self._set_aside_unrecorded()
         folders = [self.directory, f"{self.directory}/{_layout.OBJECTS}"]
         for trial in self.trials:
             if trial.status not in FINISHED:
                 trial.status = "waiting"
-                drop_unfinished_line(f"{trial.folder}/{_layout.REPORTS}")
+                prepare_to_append(f"{trial.folder}/{_layout.REPORTS}")
                 folders.append(trial.folder)
         for folder in filter(os.path.isdir, folders):
             for name in os.listdir(folder):

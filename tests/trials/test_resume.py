@@ -196,3 +196,22 @@ def test_a_trial_with_only_damaged_checkpoints_starts_again_and_says_so(run_here
     results = run_here(count_to_five, [{}], resume=True)
     assert len(results[0].history) == 8 and results[0].checkpoint == {"step": 4}
     assert "starts from the beginning" in results.warnings[0]
+
+
+@pytest.mark.parametrize(
+    "resave",
+    [
+        bytes.rstrip,
+        lambda text: text.replace(b"\n", b"\r"),
+        lambda text: b"\xef\xbb\xbf" + text.replace(b"\n", b"\r\n").rstrip(),
+    ],
+    ids=["no last newline", "CR", "Notepad"],
+)
+def test_records_that_an_editor_has_saved_again_lose_nothing(run_here, directory, resave):
+    run_here(echo, numbered(2))
+    for path in directory.rglob("*.jsonl"):
+        path.write_bytes(resave(path.read_bytes()))
+    assert statuses(trials.load(directory)) == ["done"] * 2
+    run_here(echo, numbered(3), resume=True)
+    loaded = trials.load(directory)
+    assert [(trial.attempts, trial.history) for trial in loaded] == [(1, [{"i": i}]) for i in range(3)]
