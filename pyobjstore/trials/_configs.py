@@ -105,6 +105,14 @@ class ConfigPacker:
         return stored
 
 
+def unchanged(config: dict[str, Any], packed: PackedConfig) -> bool:
+    """A generator may yield one array or estimator again and again, changing it in between."""
+    try:
+        return ConfigPacker().pack(config).data == packed.data
+    except pyobjstore.Error:
+        return False
+
+
 class _Unpickler(pickle.Unpickler):
     def __init__(self, data: bytes, refs: Sequence[Ref[Any]]) -> None:
         super().__init__(io.BytesIO(data))

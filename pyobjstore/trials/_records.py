@@ -146,7 +146,7 @@ class Records:
         return trial
 
     def set_config(self, trial: Trial, config: dict[str, Any], packed: PackedConfig, **fields: Any) -> None:
-        trial._config = snapshot(config)
+        trial._config, trial._as_given = snapshot(config), None
         if is_plain(config):
             trial.config_summary = snapshot(config)
         else:
@@ -158,6 +158,8 @@ class Records:
             if packed.has_large_values and "unsaved" not in names:  # so that they do not pile up in memory
                 paths = [f"{self.directory}/{_layout.OBJECTS}/{name}" for name in names]
                 trial._config = SavedConfig(packed.data, paths)
+            elif not packed.has_large_values:
+                trial._as_given = packed
         self._writer.replace(f"{trial.folder}/{_layout.CONFIG}", encode_line(trial.config_summary))
         self._event("config", trial, config=trial.config_summary, **fields)
 

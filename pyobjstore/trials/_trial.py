@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import pyobjstore
 from pyobjstore.text import printable
 from pyobjstore.trials import _layout
-from pyobjstore.trials._configs import SavedConfig, unpack
+from pyobjstore.trials._configs import PackedConfig, SavedConfig, unchanged, unpack
 from pyobjstore.trials._errors import ExperimentError
 from pyobjstore.trials._jsonl import read_lines
 from pyobjstore.trials._values import flatten
@@ -51,6 +51,7 @@ class Trial:
         self.folder = _layout.trial_folder(directory, number)
         # The rest is filled in by the driver, or from the records.
         self._config: dict[str, Any] | SavedConfig = {}
+        self._as_given: PackedConfig | None = None  # if _config has objects that their owner can change
         self._records: list[Record] | None = None
         self._metrics: dict[str, Any] | None = None
         self._unsaved: pyobjstore.Ref[Any] | None = None
@@ -65,6 +66,8 @@ class Trial:
         if isinstance(self._config, SavedConfig):
             packed = self._config.load({})
             return unpack(packed.data, packed.refs)
+        if self._as_given is not None and not unchanged(self._config, self._as_given):
+            return unpack(self._as_given.data, self._as_given.refs)
         return self._config
 
     @property

@@ -10,7 +10,7 @@ import os
 import threading
 import time
 import traceback
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
 from pyobjstore import InvalidArgumentError, Ref
@@ -105,12 +105,20 @@ def _run_function(session: Session, function: Any, config: dict[str, Any], param
     result = function(config, **params)
     if inspect.isgenerator(result):
         with contextlib.closing(result):
-            for metrics in result:
-                session.report(_as_metrics(metrics, session))
-                if session.reason is not None:
-                    break
-    elif result is not None and session.reason is None:
+            result = _report_each(session, result)
+    if result is not None and session.reason is None:
         return plain(_as_metrics(result, session))
+    return None
+
+
+def _report_each(session: Session, reports: Iterator[Any]) -> Any:
+    """Gives what the generator returned, if it came to its end."""
+    while session.reason is None:
+        try:
+            metrics = next(reports)
+        except StopIteration as end:
+            return end.value
+        session.report(_as_metrics(metrics, session))
     return None
 
 

@@ -336,3 +336,28 @@ def test_a_bad_config_is_raised_after_the_trials_before_it_have_finished(run_her
     with pytest.raises(error):
         run_here(echo, [{"i": 0}, bad, {"i": 2}])
     assert statuses(trials.load(directory)) == ["done"]
+
+
+def test_a_config_is_shown_as_its_trial_got_it_even_if_its_objects_change_later(run_here):
+    def configs():
+        weights = np.zeros(2)
+        for value in range(3):
+            weights[:] = value
+            yield {"weights": weights, "function": echo}
+
+    results = run_here(lambda config: config["weights"][0], configs(), metric="loss", mode="min")
+    assert [trial.config["weights"].tolist() for trial in results] == [[0, 0], [1, 1], [2, 2]]
+    assert results.best().config["function"] is echo
+
+
+def test_a_config_keeps_the_objects_that_have_not_changed(run_here):
+    configs = [{"model": Counter(), "shape": (1, 2), "scale": lambda x: x, "weights": np.ones(2)}]
+    assert [trial.config for trial in run_here(lambda config: None, configs)] == configs
+
+
+def test_what_a_generator_returns_is_its_last_report(run_here):
+    def train(config):
+        yield {"loss": 2}
+        return {"loss": 1}
+
+    assert run_here(train, [{}])[0].history == [{"loss": 2}, {"loss": 1}]
