@@ -6,6 +6,7 @@ level at a time: its children are slices again, and come back through the same r
 
 from __future__ import annotations
 
+import operator
 from itertools import permutations
 from typing import Any
 
@@ -36,7 +37,37 @@ def find_reducer(cls: type) -> Reducer | None:
         return lambda _builder, tensor: (load_tensor, (tensor.to_numpy(), tensor.dim_names))
     if cls in _SPARSE_TENSORS:
         return _reduce_sparse_tensor
+    if cls in (pa.Table, pa.RecordBatch):
+        return _reduce_table
+    if issubclass(cls, pa.Scalar):
+        return _reduce_scalar
+    # pyarrow's own pickles of these types forget keys_sorted, and the field of the items.
+    if cls is pa.MapType:
+        return lambda _builder, kind: (pa.map_, (kind.key_field, kind.item_field, kind.keys_sorted))
+    if cls is pa.FixedSizeListType:
+        return lambda _builder, kind: (pa.list_, (kind.value_field, kind.list_size))
     return None
+
+
+def _reduce_table(_builder: FrameBuilder, table: Any) -> Any:
+    if table.num_columns:
+        return NotImplemented
+    # pyarrow would count the rows by the columns, and find none.
+    return load_bare_rows, (type(table), table.num_rows, table.schema.metadata)
+
+
+def load_bare_rows(cls: Any, count: int, metadata: Any) -> Any:
+    return cls.from_arrays([pa.nulls(count)], [""], metadata=metadata).select([])
+
+
+def _reduce_scalar(_builder: FrameBuilder, scalar: Any) -> Any:
+    # pyarrow pickles a scalar as a Python value, which cannot hold every time, union or run.
+    if not (types.is_temporal(scalar.type) or scalar.type.num_fields):
+        return NotImplemented
+    try:
+        return operator.getitem, (pa.repeat(scalar, 1), 0)
+    except pa.ArrowNotImplementedError:
+        return NotImplemented
 
 
 def _reduce_buffer(builder: FrameBuilder, buffer: Any) -> Reduction:

@@ -31,6 +31,8 @@ def _reduce_frame(_builder: FrameBuilder, frame: Any) -> Any:
 
 
 def _reduce_series(_builder: FrameBuilder, series: Any) -> Any:
+    if series.dtype == pl.Object:
+        return load_objects, (series.name, series.to_list())
     if not _fits_arrow(series.dtype) or _is_better_copied(series, series.n_chunks(), [series.dtype]):
         return NotImplemented
     if isinstance(series.dtype, pl.Enum) and hasattr(series.cat, "to"):
@@ -43,8 +45,9 @@ def _reduce_series(_builder: FrameBuilder, series: Any) -> Any:
 
 
 def _is_better_copied(data: Any, chunks: int, dtypes: list[Any]) -> bool:
-    # polars pickles a slice of nested strings with all the text of its parent.
-    return bool(data.estimated_size() <= chunks * _MIN_CHUNK_BYTES) and not any(d.is_nested() for d in dtypes)
+    # polars pickles a slice of nested strings with all the text of its parent, and objects not at all.
+    is_small = bool(data.estimated_size() <= chunks * _MIN_CHUNK_BYTES)
+    return is_small and not any(dtype.is_nested() or type(dtype) is pl.Object for dtype in dtypes)
 
 
 def _fits_arrow(dtype: Any) -> bool:
@@ -68,3 +71,7 @@ def load_series(tables: list[Any], name: str, ascending: bool, descending: bool)
 
 def load_enum(codes: Any, dtype: Any) -> Any:
     return codes.cat.to(dtype)
+
+
+def load_objects(name: str, objects: list[Any]) -> Any:
+    return pl.Series(name, objects, dtype=pl.Object)

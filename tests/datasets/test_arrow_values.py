@@ -242,3 +242,46 @@ def test_a_stream_that_fails_raises_its_own_error_and_leaves_nothing(store):
     text = io.BytesIO(b"n\n" + b"1\n" * 1000 + b"oops\n")
     with pytest.raises(pa.ArrowInvalid, match="oops"):
         store.put(pyarrow.csv.open_csv(text, pyarrow.csv.ReadOptions(block_size=64)))
+
+
+@pytest.mark.parametrize(
+    ("kind", "row"),
+    [
+        (pa.map_(pa.string(), pa.int8(), keys_sorted=True), [("a", 1), ("b", 2)]),
+        (pa.list_(pa.field("element", pa.float32(), nullable=False, metadata={"unit": "m"}), 2), [1, 2]),
+    ],
+    ids=["sorted map", "fixed-size list"],
+)
+def test_a_nested_type_keeps_what_its_own_pickle_forgets(kind, row):
+    table = pa.table({"flat": pa.array([row], kind), "nested": pa.array([[row]], pa.list_(kind))})
+    assert round_trip(table).equals(table, check_metadata=True)
+    assert round_trip(table.to_reader()).equals(table, check_metadata=True)
+    assert round_trip(kind).equals(kind, check_metadata=True)
+
+
+def test_rows_without_columns_keep_their_number():
+    table = pa.table({"x": range(5)}, metadata={"split": "train"})
+    for value in (table.select([]), table.to_batches()[0].select([])):
+        result = round_trip(value)
+        assert (type(result), result.shape) == (type(value), (5, 0))
+        assert result.schema.metadata == {b"split": b"train"}
+    assert round_trip(table.select([]).to_reader()).shape == (5, 0)
+
+
+@pytest.mark.parametrize(
+    "array",
+    [
+        pa.array([1, None], pa.time64("ns")),
+        pa.array([2**62, None], pa.timestamp("s")),
+        pa.array([[1], None], pa.list_(pa.time64("ns"))),
+        pa.array([{"a": "b"}, None]),
+        pa.array([1.5, None]),
+        pa.UnionArray.from_sparse(pa.array([1], "int8"), [pa.array([1]), pa.array(["a"])]),
+    ],
+    ids=lambda array: str(array.type),
+)
+def test_scalars_come_back_equal_even_if_python_cannot_hold_them(array):
+    for scalar in array:
+        result = round_trip(scalar)
+        assert type(result) is type(scalar)
+        assert result.equals(scalar)

@@ -159,3 +159,11 @@ def test_scipy_sparse_round_trips_and_is_shared_if_it_is_made_of_arrays(layout, 
     assert type(result) is type(original)
     assert (result != original).nnz == 0
     assert not of_arrays or copied_share(original) < 0.01
+
+
+@pytest.mark.parametrize("rows", [0, 1, 3])
+def test_a_polars_column_of_objects_round_trips(pl, rows):
+    objects = [{"a": 1}, None, range(3)][:rows]
+    result = round_trip(pl.DataFrame({"n": NUMBERS[:rows], "o": pl.Series(objects, dtype=pl.Object)}))
+    assert result.schema == {"n": pl.Int64, "o": pl.Object}
+    assert result["o"].to_list() == objects
