@@ -230,6 +230,8 @@ def _open_for_writing(file: File) -> contextlib.AbstractContextManager[IO[bytes]
     if not isinstance(file, _PATH_TYPES):
         return contextlib.nullcontext(_binary_stream(file, "write"))
     target = os.path.realpath(os.fsdecode(file))
+    if os.fsdecode(file).endswith("/"):
+        raise InvalidArgumentError(f"save writes one file, and {file!r} names a folder: add a file name")
     if os.path.exists(file) and not os.path.isfile(target):
         return open(file, "wb")  # a pipe, a device, or an open file that has no name
     return _replacing(target)

@@ -74,6 +74,14 @@ class PackedList(Sequence[T]):
     def __iter__(self) -> Iterator[T]:
         return map(self.__getitem__, range(self._length))
 
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, PackedList):
+            return NotImplemented
+        return self._root == other._root or (len(self) == len(other) and all(map(operator.eq, self, other)))
+
+    def __hash__(self) -> int:
+        return self._length  # equal lists may be different objects, and their items unhashable
+
     def __repr__(self) -> str:
         return f"<PackedList of {self._length:,} items>"
 

@@ -167,3 +167,10 @@ def test_a_shared_array_lives_as_long_as_a_handle_or_a_view(store):
 def test_a_shared_array_refuses_a_bad_shape_or_dtype(shape, dtype):
     with pytest.raises(pyobjstore.InvalidArgumentError):
         SharedArray(shape, dtype)
+
+
+def test_packed_lists_are_equal_if_their_items_are():
+    arrays = PackedList([np.ones(3)])
+    assert round_trip(arrays) == arrays
+    assert len({PackedList("ab"), PackedList(["a", "b"])}) == 1
+    assert PackedList("ab") not in (PackedList("ac"), PackedList("abc"), "ab")

@@ -177,3 +177,9 @@ def test_bad_arguments_get_clear_errors(tmp_path, store):
     with pytest.raises(pyobjstore.ObjectNotFoundError, match="deleted"):
         save(parent, tmp_path / "value")
     assert not os.listdir(tmp_path)
+
+
+def test_a_path_that_names_a_folder_does_not_become_a_file(tmp_path):
+    with pytest.raises(pyobjstore.InvalidArgumentError, match="add a file name"):
+        save(pyobjstore.put(1), f"{tmp_path}/checkpoints/")
+    assert not list(tmp_path.iterdir())
