@@ -138,6 +138,8 @@ class Operands:
                 f"a collective takes dense CPU tensors, not a {tensor.layout} tensor of {tensor.dtype} "
                 f"on {tensor.device}: convert it with cpu(), to_dense() or dequantize()"
             )
+        if tensor.is_nested:
+            raise TypeError("a collective cannot take a nested tensor: pass its unbind()")
         layout = Layout(_dtype_name(tensor.dtype), tuple(tensor.shape), tensor.nbytes)
         if not _lies_as_it_reads(tensor):
             if self._written and any(

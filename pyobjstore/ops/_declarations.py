@@ -43,7 +43,8 @@ def _parse(text: str) -> Record:
     ffi: Any = cffi.FFI()
     module = io.StringIO()
     try:
-        ffi.cdef(text)
+        # As read from a header saved on Windows: the compiler takes it, and cffi's parser does not.
+        ffi.cdef(text.removeprefix("\ufeff").replace("\r\n", "\n"))
         recompiler.make_py_source(ffi, "op", module)
     except (
         cffi.CDefError,

@@ -66,7 +66,9 @@ class PointerParameter:
                     "a Ref, which is read-only", "Pass ref.get(), or declare the pointer const"
                 )
             value = value.get(readonly=True)
-        if isinstance(value, np.ndarray):
+        if "numpy.ma" in sys.modules and isinstance(value, np.ma.MaskedArray):
+            raise self._refusal("a masked array, whose mask C cannot see", "Pass its filled() or its data")
+        if isinstance(value, (np.ndarray, pyobjstore.SharedArray)):
             return np.asarray(value)
         torch = sys.modules.get("torch")
         if torch is not None and isinstance(value, torch.Tensor):

@@ -2,6 +2,7 @@
 
 import functools
 import time
+import warnings
 
 import numpy as np
 import pytest
@@ -173,10 +174,16 @@ def test_tensors_parameters_and_bfloat16(store):
 
     assert on_ranks(store, 2, repeat) == [([4, 4], [2, 1, 2, 1])] * 2
 
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # torch calls these a prototype
+        nested = torch.nested.nested_tensor([torch.ones(1), torch.ones(2)])
+
     def refuse(group):
         group.allreduce(torch.ones(2))
         for unfit in (torch.ones(2, device="meta"), torch.ones(2).to_sparse(), torch.ones(1).expand(2)):
             with pytest.raises(TypeError, match="tensor"):
                 group.allreduce(unfit)
+        with pytest.raises(TypeError, match="nested"):
+            group.allreduce(nested)
 
     on_ranks(store, 2, refuse)

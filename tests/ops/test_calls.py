@@ -73,6 +73,7 @@ def test_const_pointers_take_read_only_data_however_they_are_spelled(lib):
         (np.ones(17, "u1")[1:].view("f4"), "not aligned"),
         (read_only(np.ones(4, "f4")), "read-only"),
         (np.array([None]), "Python objects"),
+        (np.ma.array(np.ones(2, "f4"), mask=[0, 1]), "masked"),
         (np.float32(1), "read-only"),
         ([1.0] * 4, "a list"),
         (12345, "cannot take"),
@@ -185,3 +186,16 @@ def test_an_op_creates_seals_waits_for_and_gets_objects_itself(source):
     pyobjstore.delete("op/in")
     pyobjstore.delete("op/out")
     pyobjstore.check()
+
+
+def test_an_op_writes_to_a_shared_array_in_place(lib, store):
+    shared = pyobjstore.SharedArray(2, "f4", store=store)
+    shared[:] = 3
+    lib.scale(shared, 2, 2)
+    assert store.put(shared).get()[:].tolist() == [6, 6]
+
+
+def test_a_source_and_declarations_saved_on_windows_work(source):
+    source.write_bytes(b"\xef\xbb\xbf" + source.read_bytes().replace(b"\n", b"\r\n"))
+    lib = ops.load([source], "\ufeff#define LIMIT 9\r\nint answer(\r\nvoid);\r\n")
+    assert (lib.answer(), lib.LIMIT) == (42, 9)
