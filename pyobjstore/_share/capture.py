@@ -19,9 +19,9 @@ from importlib.util import resolve_name
 from types import CodeType, FunctionType, ModuleType
 from typing import Any, NamedTuple
 
-from pyobjstore import Pickler, SerializationError, Serialized, serialize
+from pyobjstore import SerializationError, Serialized, serialize
 from pyobjstore._share.overlay import Place, Variables, install
-from pyobjstore.workers import is_library, is_library_path
+from pyobjstore.workers import CachedFunction, ScriptPickler, is_library, is_library_path
 
 _log = logging.getLogger("pyobjstore.share")
 _NONCE = os.urandom(8)
@@ -34,6 +34,7 @@ class Captured(NamedTuple):
 
     target: Any
     variables: Variables
+    definitions: dict[str, Any]  # the script's functions and classes among all this, by name
     origin: tuple[bytes, int]
 
     def is_at_home(self) -> bool:
@@ -48,22 +49,40 @@ class Captured(NamedTuple):
 
 def capture(target: Any) -> Serialized:
     search = _Search()
+    script = vars(sys.modules["__main__"])
+    definitions: dict[str, Any] = {}  # full by the time that the pickler comes to it
 
-    class Searching(Pickler):
+    class Searching(ScriptPickler):
         def reducer_override(self, obj: Any) -> Any:
             search.meet(obj)
+            is_definition = issubclass(type(obj), (FunctionType, type, CachedFunction))
+            if is_definition and _is_scripts(obj, script):
+                definitions[obj.__qualname__] = obj
             return super().reducer_override(obj)
 
     folders = _Call(_extend_path, _import_folders())
-    return serialize(_Call(_assemble, folders, target, search, _this_process()), pickler=Searching)
+    call = _Call(_assemble, folders, target, search, definitions, _this_process())
+    try:
+        return serialize(call, pickler=Searching)
+    except SerializationError as error:
+        raise SerializationError(
+            "Cannot store this function with its arguments and all that it captures: "
+            f"{error.__cause__ or error}. Make that object inside the function, or describe its type with "
+            "pyobjstore.register_type."
+        ) from error.__cause__
+
+
+def _is_scripts(definition: Any, script: dict[str, Any]) -> bool:
+    name = getattr(definition, "__qualname__", "")
+    return script.get(name) is definition and definition.__module__ == "__main__"
 
 
 def _this_process() -> tuple[bytes, int]:
     return _NONCE, os.getpid()
 
 
-def _assemble(_: None, target: Any, variables: Variables, origin: tuple[bytes, int]) -> Captured:
-    return Captured(target, variables, origin)
+def _assemble(_: None, *fields: Any) -> Captured:
+    return Captured(*fields)
 
 
 class _Call:
@@ -106,7 +125,7 @@ class _Search:
     def meet(self, obj: object) -> None:
         kind = type(obj)
         if not issubclass(kind, (FunctionType, type, ModuleType)) or id(obj) in self._met:
-            if kind.__name__ == "_lru_cache_wrapper":  # pickled by name, though it is no function
+            if kind is CachedFunction:  # pickled by name, though it is no function
                 self._meet_wrapped(obj)
             return
         self._met[id(obj)] = obj
@@ -237,7 +256,7 @@ def _should_travel(owner: Any, name: str, value: Any) -> bool:
     if any(type(part) is object or isinstance(part, (io.IOBase, Iterator)) for part in parts):
         return False
     try:
-        serialize(value)
+        serialize(value, pickler=ScriptPickler)
     except SerializationError as error:
         if type(value).__module__ not in ("_thread", "threading", "_abc"):
             _log.warning(

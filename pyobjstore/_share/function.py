@@ -6,12 +6,12 @@ import contextlib
 import functools
 import inspect
 import sys
-from collections.abc import Callable, Coroutine, Generator
+from collections.abc import Callable, Coroutine, Generator, Iterator
 from typing import Any, Generic, TypeVar
 
 from pyobjstore import InvalidArgumentError, Ref, put
 from pyobjstore._share.capture import Captured, capture
-from pyobjstore._share.overlay import overlaid
+from pyobjstore._share.overlay import overlaid, replaced
 
 T = TypeVar("T")
 
@@ -67,6 +67,15 @@ class SharedFunction(Generic[T]):
         """
         target: Callable[..., T] = self._load().settle()
         return target
+
+    @contextlib.contextmanager
+    def _loaded_as_script(self) -> Iterator[Callable[..., T]]:
+        """For a trial's worker: `load`, with the script's definitions in __main__, where pickle looks."""
+        loaded = self._load()
+        main = sys.modules["__main__"]
+        names = {(main, name): value for name, value in loaded.definitions.items()}
+        with replaced(names):
+            yield loaded.settle()
 
     def _iterate(self, generator: Generator[Any, Any, Any], loaded: Captured) -> Generator[Any, Any, Any]:
         step, argument = generator.send, None

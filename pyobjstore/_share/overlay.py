@@ -49,6 +49,17 @@ def install(variables: Variables) -> None:
 
 
 @contextlib.contextmanager
+def replaced(variables: Variables) -> Iterator[None]:
+    """Set the variables for the block, with no regard for other threads."""
+    before = {place: _read(place) for place in variables}
+    install(variables)
+    try:
+        yield
+    finally:
+        install(before)
+
+
+@contextlib.contextmanager
 def overlaid(source: object, variables: Variables) -> Iterator[None]:
     """Set the variables for the block. What it assigns to them is kept in `variables`."""
     layer = _Layer(source, variables, threading.get_ident())

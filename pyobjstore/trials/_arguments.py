@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import inspect
 import math
 import numbers
@@ -51,6 +52,11 @@ def check_trainable(trainable: Any, params: dict[str, Any]) -> None:
         raise InvalidArgumentError(
             "The trainable must be a function that is not async, a class or a registered name, "
             f"not {trainable!r:.80}."
+        )
+    bound = trainable.func if isinstance(trainable, functools.partial) else None
+    if inspect.isclass(bound) and hasattr(bound, "step"):
+        raise InvalidArgumentError(
+            "A class trainable cannot have arguments bound to it. Pass the class, and give them in params=."
         )
     if inspect.isclass(trainable):
         _check_class(trainable, params)

@@ -32,8 +32,11 @@ def bundle(trainable: Any, /, **params: Any) -> tuple[Any, dict[str, Any]]:
 
 def unshared(trainable: Any) -> Any:
     """What `share` wrapped, since it may be a class."""
-    is_shared = type(trainable).__module__.startswith("pyobjstore.") and hasattr(trainable, "load")
-    return trainable.load() if is_shared else trainable
+    return trainable.load() if _is_shared(trainable) else trainable
+
+
+def _is_shared(trainable: Any) -> bool:
+    return type(trainable).__module__.startswith("pyobjstore.") and hasattr(trainable, "load")
 
 
 def serve(channel: Channel) -> None:
@@ -57,8 +60,11 @@ def serve(channel: Channel) -> None:
             start = channel.receive()
             send(Begun())
             began = time.monotonic()
-            with capture.to(start.directory and f"{start.directory}/{OUTPUT}"):
-                ended = _attempt(start, send, channel)
+            with (
+                capture.to(start.directory and f"{start.directory}/{OUTPUT}"),
+                contextlib.ExitStack() as loaded,
+            ):
+                ended = _attempt(start, send, channel, loaded)
             del start
             with contextlib.suppress(OSError):
                 os.chdir(home)
@@ -69,12 +75,13 @@ def serve(channel: Channel) -> None:
                 collection_seconds = time.monotonic() - now
 
 
-def _attempt(start: Start, send: Any, channel: Channel) -> Ended:
+def _attempt(start: Start, send: Any, channel: Channel, loaded: contextlib.ExitStack) -> Ended:
     session = result = None
     try:
         recipe: Recipe = start.recipe.get()
-        trainable, params = recipe.bundle.load()()
-        trainable = unshared(trainable)
+        trainable, params = loaded.enter_context(recipe.bundle._loaded_as_script())()
+        if _is_shared(trainable):
+            trainable = loaded.enter_context(trainable._loaded_as_script())
         params.update({key: ref.get() for key, ref in start.param_refs.items()})
         config = unpack(start.config, start.config_refs)
         config.update({key: value.get() for key, value in config.items() if isinstance(value, Ref)})

@@ -210,3 +210,32 @@ def test_every_change_to_a_scripts_function_reaches_the_next_task():
             add = counter()
             assert (run(add), run(add), add(), run(add)) == (1, 1, 1, 2)
     """)
+
+
+def test_a_scripts_cached_functions_and_properties_reach_workers():
+    output = run_script("""
+        import functools, pyobjstore
+
+        @functools.lru_cache(maxsize=50)
+        def fibonacci(n):
+            return n if n < 2 else fibonacci(n - 1) + fibonacci(n - 2)
+
+        class Model:
+            @functools.cached_property
+            def size(self):
+                return fibonacci(80), fibonacci.cache_info().maxsize
+
+            @functools.cache
+            def twice(self, x):
+                return 2 * x
+
+        def task():
+            model = Model()
+            return model.size is model.size, *model.size, model.twice(2)
+
+        with pyobjstore.Executor(1) as pool:
+            print(pool.submit(fibonacci, 10).result(), pool.submit(pyobjstore.share(fibonacci), 10).result())
+            print(*pool.submit(task).result())
+            print(*pool.submit(pyobjstore.share(task)).result())
+    """)
+    assert output.splitlines() == ["55 55", *["True 23416728348467685 50 4"] * 2]

@@ -4,6 +4,7 @@ import copy
 import functools
 import inspect
 import pickle
+import threading
 import time
 
 import numpy as np
@@ -230,3 +231,9 @@ def test_a_deleted_function_fails_when_called_and_not_when_unpickled():
 def test_what_is_not_callable_is_refused():
     with pytest.raises(ValueError, match="use put"):
         share(np.ones(3))
+
+
+def test_a_captured_object_that_cannot_be_pickled_is_named_with_the_remedy():
+    lock = threading.Lock()
+    with pytest.raises(pyobjstore.SerializationError, match=r"captures: .*lock.* inside the function"):
+        share(lambda: lock)

@@ -1,3 +1,4 @@
+import functools
 import gc
 import itertools
 import os
@@ -361,3 +362,36 @@ def test_what_a_generator_returns_is_its_last_report(run_here):
         return {"loss": 1}
 
     assert run_here(train, [{}])[0].history == [{"loss": 2}, {"loss": 1}]
+
+
+def test_a_trial_can_pickle_the_scripts_classes_and_give_its_functions_to_a_pool(directory):
+    script = """
+        import multiprocessing, pickle, sys
+        import pyobjstore
+        from pyobjstore import trials
+
+        class Model:
+            pass
+
+        def square(x):
+            return x * x
+
+        def train(config):
+            (trials.current().directory / "model.pickle").write_bytes(pickle.dumps(Model()))
+            with multiprocessing.get_context("fork").Pool(1) as pool:
+                return {"squares": pool.map(square, [2, 3])}
+
+        pyobjstore.Registry().register("train", train)
+        for index, trainable in enumerate([train, "train"]):
+            folder = f"{sys.argv[1]}/{index}"
+            for trial in trials.run(trainable, [{}, {}], directory=folder, max_concurrent=1):
+                model = pickle.loads((trial.directory / "model.pickle").read_bytes())
+                print(type(model) is Model, trial.metrics["squares"])
+    """
+    assert run_script(script, str(directory)).splitlines() == ["True [4, 9]"] * 4
+
+
+@pytest.mark.parametrize("bind", [functools.partial, pyobjstore.share])
+def test_a_class_with_bound_arguments_is_refused_with_the_remedy(run_here, bind):
+    with pytest.raises(pyobjstore.InvalidArgumentError, match="give them in params="):
+        run_here(bind(Counter, start=3), [{}])
