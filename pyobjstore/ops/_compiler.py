@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 import logging
 import os
@@ -23,6 +24,8 @@ _COMPILE_FLAGS = ("-O3", "-fPIC", "-MD", "-MF", "-", "-MT", _TARGET)
 _LINK_FLAGS = ("-shared", "-Wl,-Bsymbolic", "-Wl,--trace")
 # Options that name a file which neither list shows.
 _FILE_OPTION = r"(?s)(?:^@|,@|-specs=|-fplugin=|-fprofile-use=|--version-script[=,]|--dynamic-list[=,])(.+)"
+# A header that is sought beside the file that names it, and one that may be missing.
+_SOUGHT_HEADER = rb'#[ \t]*include[ \t]*"([^"\n\0]+)"|__has_include[ \t]*\([ \t]*["<]([^">\n\0]+)'
 
 
 @dataclass
@@ -105,9 +108,12 @@ def _compile_command(request: Request, compiler: Compiler) -> list[str]:
     if len(request.compilers) > 1:  # each language gets only its own standard
         flags = [f for f in flags if not f.startswith(("-std=", "--std=")) or ("++" in f) == compiler.is_cxx]
     name = os.path.basename(compiler.programs[-1])
-    if compiler.is_cxx and "clang" not in name and ("g++" in name or "gnu" in name):
-        # Or a rebuilt op would share the statics of inline functions with its older, loaded self.
-        flags = ["-fno-gnu-unique", *flags]
+    if "clang" not in name and any(part in name for part in ("gcc", "g++", "gnu")):
+        # Or GCC would list a system header by the target of a link, which may be pointed elsewhere.
+        flags = ["-fno-canonical-system-headers", *flags]
+        if compiler.is_cxx:
+            # Or a rebuilt op would share the statics of inline functions with its older, loaded self.
+            flags = ["-fno-gnu-unique", *flags]
     # -MMD, common in CFLAGS, would leave the system's headers out.
     return [word for word in (*compiler.command, *_COMPILE_FLAGS, *compiler.flags, *flags) if word != "-MMD"]
 
@@ -203,6 +209,8 @@ def shadowing_paths(request: Request, outcome: Outcome) -> list[str]:
         elif not header.startswith("/"):  # found through -I.
             names.add(header)
     absent = {_first_missing(folder, name) for folder in folders for name in names}
+    for header in set(outcome.headers):
+        absent.update(_sought_in_vain(header, folders))
     libraries = [
         f"lib{name}{end}" for name in _option_values(request.link_flags, "-l") for end in (".so", ".a")
     ]
@@ -210,6 +218,16 @@ def shadowing_paths(request: Request, outcome: Outcome) -> list[str]:
         _first_missing(at, name) for at in _option_values(request.link_flags, "-L") for name in libraries
     }
     return sorted(filter(None, absent))
+
+
+def _sought_in_vain(header: str, folders: set[str]) -> Iterator[str | None]:
+    """Where `header` makes the compiler look without success, which the compiler does not list."""
+    with contextlib.suppress(OSError), open(header, "rb") as file:
+        for included, optional in re.findall(_SOUGHT_HEADER, file.read()):
+            name = os.fsdecode(included or optional)
+            places = {os.path.dirname(header) or ".", *(folders if optional else ())}
+            for place in [""] if name.startswith("/") else places:
+                yield _first_missing(place, name)
 
 
 def _first_missing(path: str, name: str) -> str | None:

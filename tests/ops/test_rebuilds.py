@@ -155,3 +155,34 @@ def test_loading_a_built_op_starts_no_process_and_parses_no_c(source, cache):
         print(sorted(starts.intersection(events)), "pycparser" in sys.modules)
     """
     assert run_script(script, source, cache) == "42\n[] False\n"
+
+
+def test_a_linked_system_folder_that_is_pointed_elsewhere_is_seen(source, tmp_path):
+    source.with_suffix(".h").unlink()
+    link = tmp_path / "current"
+    for version in (1, 2):
+        (tmp_path / f"v{version}").mkdir()
+        (tmp_path / f"v{version}/answer.h").write_text(f"#define ANSWER {version}\n")
+        link.unlink(missing_ok=True)
+        link.symlink_to(f"v{version}")
+        assert ops.load([source], "int answer(void);", ["-isystem", link]).answer() == version
+
+
+def test_a_new_header_beside_the_header_that_includes_it_is_seen(source):
+    inner = source.parent / "inner"
+    inner.mkdir()
+    (inner / "all.h").write_text('#include "answer.h"\n')
+    source.write_text(source.read_text().replace("answer.h", "inner/all.h"))
+    flags = [f"-I{source.parent}"]
+    assert ops.load([source], "int answer(void);", flags).answer() == 42
+    (inner / "answer.h").write_text("#define ANSWER 7\n")
+    assert ops.load([source], "int answer(void);", flags).answer() == 7
+
+
+def test_an_optional_header_that_appears_is_seen(source, compiler):
+    source.with_suffix(".h").write_text(
+        '#if __has_include("local.h")\n#include "local.h"\n#else\n#define ANSWER 42\n#endif\n'
+    )
+    assert (answer(source), answer(source), compiler.runs) == (42, 42, 1)
+    source.with_name("local.h").write_text("#define ANSWER 7\n")
+    assert answer(source) == 7
