@@ -63,7 +63,16 @@ def _reduce_subclass(_builder: FrameBuilder, array: NDArray[Any]) -> Reduction:
             attributes[slot] = getattr(array, slot)
     if isinstance(array, np.memmap):
         attributes.update(_NO_FILE)
-    return np.ndarray.view, (plain, type(array)), attributes, None, None, set_attributes
+    return load_subclass, (type(array), plain), attributes, None, None, set_attributes
+
+
+def load_subclass(cls: type[NDArray[Any]], plain: NDArray[Any]) -> Any:
+    # Not a view: as under pickle, __array_finalize__ must get None and not a parent of another class.
+    if plain.nbytes and not plain.dtype.hasobject:
+        return np.ndarray.__new__(cls, plain.shape, plain.dtype, plain.ravel("K"), 0, plain.strides)
+    array = np.ndarray.__new__(cls, plain.shape, plain.dtype)
+    np.ndarray.view(array, np.ndarray)[...] = plain
+    return array
 
 
 def _reduce_masked(_builder: FrameBuilder, array: Any) -> Reduction:

@@ -234,3 +234,26 @@ def test_one_nested_array_outlives_the_rest_of_its_value(store):
     filler = [store.put(np.zeros(2 * LARGE) - 1) for _ in range(3)]
     np.testing.assert_array_equal(kept, np.arange(10, LARGE))
     assert filler[0].get()[0] == -1
+
+
+class Strict(np.ndarray):
+    """Made only by its constructor or from its own kind, which is all that pickle asks of it."""
+
+    def __array_finalize__(self, parent):
+        self.unit = None if parent is None else parent.unit
+
+
+@pytest.mark.parametrize("dtype", ["f8", "M8[s]", "i4,f4", "O"])
+@pytest.mark.parametrize("rows", [0, 2, LARGE // 48])
+def test_a_subclass_is_never_shown_a_plain_array_as_its_parent(dtype, rows):
+    original = Strict((rows, 3, 2), dtype)
+    np.asarray(original)[...] = np.arange(original.size).reshape(original.shape).astype(dtype)
+    original.unit = "m"
+    for value in (original, original.transpose(1, 0, 2), original[::-1]):
+        result = round_trip(value)
+        assert (type(result), result.unit, result.dtype) == (Strict, "m", value.dtype)
+        assert np.array_equal(np.asarray(result), np.asarray(value))
+        assert result.flags.writeable
+        if rows > 2 and dtype != "O":
+            assert is_shared(result)
+            assert not round_trip(value, readonly=True).flags.writeable
