@@ -28,6 +28,7 @@ _THREAD_VARIABLES = (
     "POLARS_MAX_THREADS",
     "TF_NUM_INTRAOP_THREADS",
 )
+_ENVIRON_MODULES = ("os", "collections.abc", "_collections_abc")  # where the methods of os.environ are
 _GPU_DEVICES = ("/dev/nvidia", "/dev/kfd", "/dev/dxg")
 
 
@@ -112,14 +113,29 @@ def _modified(path: str) -> int:
 
 
 class ImportWatcher:
-    """Names the libraries that were imported since it was last called."""
+    """Names the libraries that were imported since it was last called.
+
+    It falls silent once the user's code changes the environment. Libraries read variables such as
+    KERAS_BACKEND at import, so one that was preloaded would miss the change.
+    """
 
     def __init__(self) -> None:
         self._known = set(sys.modules)
         self._count = len(sys.modules)
+        self._is_silent = False
+        self._putenv = os.putenv
+        os.putenv = self._watch_putenv
+
+    def _watch_putenv(self, name: Any, value: Any, /) -> None:
+        if os.environb.get(os.fsencode(name)) != os.fsencode(value):
+            caller = sys._getframe(1)
+            while caller.f_back and caller.f_globals.get("__name__") in _ENVIRON_MODULES:
+                caller = caller.f_back
+            self._is_silent |= not is_library_path(caller.f_code.co_filename)
+        self._putenv(name, value)
 
     def __call__(self) -> list[str] | None:
-        if len(sys.modules) == self._count:
+        if self._is_silent or len(sys.modules) == self._count:
             return None
         modules = sys.modules.copy()
         self._count = len(modules)

@@ -136,6 +136,17 @@ def test_libraries_that_one_worker_imported_are_preloaded_for_the_next(user_modu
         assert launcher.start(report).receive() == [True, False]
 
 
+def test_a_library_that_is_imported_after_the_user_sets_a_variable_is_not_preloaded():
+    def report(channel):
+        loaded = "colorsys" in sys.modules
+        os.environ.setdefault("SOME_BACKEND", "torch")
+        __import__("colorsys")
+        channel.send(loaded)
+
+    with Launcher(learn_imports=True) as launcher:
+        assert [launcher.start(report).receive() for _ in range(2)] == [False, False]
+
+
 def test_an_import_that_starts_a_thread_is_not_forked(tmp_path, monkeypatch):
     source = "import threading\nthread = threading.Timer(600, int)\nthread.daemon = True\nthread.start()"
     (tmp_path / "threaded.py").write_text(source)
