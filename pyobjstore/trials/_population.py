@@ -2,19 +2,25 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from pyobjstore import InvalidArgumentError
 from pyobjstore.trials import _arguments
-from pyobjstore.trials._configs import snapshot
+from pyobjstore.trials._configs import ConfigPacker, as_config, snapshot, unpack
 from pyobjstore.trials._searches import iterate
 
 _MAX_MEMBERS = 10_000
+
+
+def _copy(packer: ConfigPacker, config: Any) -> dict[str, Any]:
+    packed = packer.pack(as_config(config, "configs"))
+    return unpack(packed.data, packed.refs)
 
 
 class Population:
@@ -41,7 +47,9 @@ class Population:
             raise InvalidArgumentError("mutate must be a function of a config and a random generator.")
         if not isinstance(fraction, int | float) or not 0 < fraction <= 0.5:
             raise InvalidArgumentError(f"fraction must be above 0 and at most 0.5, not {fraction!r}.")
-        self.configs = [snapshot(config) for config in itertools.islice(iterate(configs), _MAX_MEMBERS + 1)]
+        # A generator may change the very objects that it has yielded.
+        keep = functools.partial(_copy, ConfigPacker()) if isinstance(configs, Iterator) else snapshot
+        self.configs = [keep(config) for config in itertools.islice(iterate(configs), _MAX_MEMBERS + 1)]
         if len(self.configs) > _MAX_MEMBERS:
             raise InvalidArgumentError(
                 f"A Population has at most {_MAX_MEMBERS} members. Give fewer configs."

@@ -36,7 +36,12 @@ class Session:
     """One attempt at one trial."""
 
     def __init__(
-        self, start: Start, recipe: Recipe, send: Callable[[Any], None], receive: Callable[[], Verdict]
+        self,
+        start: Start,
+        recipe: Recipe,
+        send: Callable[[Any], None],
+        receive: Callable[[], Verdict],
+        older_threads: set[threading.Thread],
     ) -> None:
         self.recipe = recipe
         self.checkpoint = start.checkpoint
@@ -46,6 +51,8 @@ class Session:
         self._send = send
         self._receive = receive
         self._lock = threading.RLock()
+        # One that an earlier trial left running must not report as this trial.
+        self.older_threads = older_threads
         self._set_clock(start.seconds_left)
 
     def describe(self) -> CurrentTrial:
@@ -132,8 +139,9 @@ def report(metrics: Mapping[str, Any], checkpoint: Any = None) -> None:
     Both are captured as they are now. If the trial is to stop, this does not return.
     """
     session = _active
-    if session is None:
-        warnings.warn("trials.report() was called outside a trial, so nothing is recorded.", stacklevel=2)
+    if session is None or (session.older_threads and threading.current_thread() in session.older_threads):
+        where = "outside a trial" if session is None else "by a thread that this trial did not start"
+        warnings.warn(f"trials.report() was called {where}, so nothing is recorded.", stacklevel=2)
         return
     session.report(metrics, None if checkpoint is None else lambda _: checkpoint)
     if session.reason is not None:

@@ -52,7 +52,7 @@ def serve(channel: Channel) -> None:
     with contextlib.suppress(OSError):  # a batch process that wakes does not push the driver off its core
         if os.sched_getscheduler(0) == os.SCHED_OTHER:
             os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
-    home = os.getcwd()
+    home, pid = os.getcwd(), os.getpid()
     collection_seconds = 0.001
     with contextlib.suppress(EOFError):
         send(Ready())
@@ -65,6 +65,8 @@ def serve(channel: Channel) -> None:
                 contextlib.ExitStack() as loaded,
             ):
                 ended = _attempt(start, send, channel, loaded)
+            if os.getpid() != pid:  # a child that the trial forked, and let return or exit
+                os._exit(ended.error is not None)
             del start
             with contextlib.suppress(OSError):
                 os.chdir(home)
@@ -77,6 +79,7 @@ def serve(channel: Channel) -> None:
 
 def _attempt(start: Start, send: Any, channel: Channel, loaded: contextlib.ExitStack) -> Ended:
     session = result = None
+    older_threads = set(threading.enumerate()) - {threading.current_thread()}
     try:
         recipe: Recipe = start.recipe.get()
         trainable, params = loaded.enter_context(recipe.bundle._loaded_as_script())()
@@ -87,7 +90,7 @@ def _attempt(start: Start, send: Any, channel: Channel, loaded: contextlib.ExitS
         config.update({key: value.get() for key, value in config.items() if isinstance(value, Ref)})
         if start.seconds_left is not None:
             send(Loaded())
-        session = Session(start, recipe, send, channel.receive)
+        session = Session(start, recipe, send, channel.receive, older_threads)
         with activate(session), contextlib.suppress(StopTrial):
             if inspect.isclass(trainable):
                 _run_class(session, trainable, config, params)

@@ -121,3 +121,15 @@ def test_a_population_checks_its_arguments(run_here):
         trials.Population(iter(dict, None), faster, 1)
     with pytest.raises(pyobjstore.InvalidArgumentError, match="needs metric"):
         run_here(echo, population())
+
+
+def test_members_keep_their_own_values_from_a_generator_that_refills_one_array(run_here):
+    def configs():
+        weights = np.zeros(1)
+        for value in range(3):
+            weights[:] = value
+            yield {"weights": weights}
+
+    population = trials.Population(configs(), lambda config, rng: config, interval=2)
+    results = run_here(lambda config: config["weights"][0], population, metric="loss", mode="min")
+    assert [trial.metrics["loss"] for trial in results] == [0, 1, 2]

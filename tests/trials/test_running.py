@@ -395,3 +395,31 @@ def test_a_trial_can_pickle_the_scripts_classes_and_give_its_functions_to_a_pool
 def test_a_class_with_bound_arguments_is_refused_with_the_remedy(run_here, bind):
     with pytest.raises(pyobjstore.InvalidArgumentError, match="give them in params="):
         run_here(bind(Counter, start=3), [{}])
+
+
+def test_a_thread_that_a_trial_leaves_behind_cannot_report_as_the_next_trial(run_here, tmp_path):
+    def monitor():
+        helpers.wait_for((tmp_path / "second").exists)
+        trials.report({"i": 0})
+        (tmp_path / "reported").touch()
+
+    def train(config):
+        if config["i"] == 0:
+            threading.Thread(target=monitor).start()
+        else:
+            (tmp_path / "second").touch()
+            helpers.wait_for((tmp_path / "reported").exists)
+        return config
+
+    second = run_here(train, numbered(2), max_concurrent=1)[1]
+    assert second.history == [{"i": 1}]
+    assert "did not start" in (second.directory / "output.log").read_text()
+
+
+def test_a_child_that_a_trial_forks_can_exit_cleanly(run_here):
+    def train(config):
+        if (child := os.fork()) == 0:
+            raise SystemExit
+        return {"status": os.waitpid(child, 0)[1]}
+
+    assert run_here(train, [{}])[0].history == [{"status": 0}]
