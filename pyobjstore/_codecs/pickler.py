@@ -20,6 +20,7 @@ T = TypeVar("T")
 
 # By the top-level package that defines a type or one of its bases. Each has find_reducer(cls).
 _CODECS = {
+    "functools": "for_functools",
     "numpy": "for_numpy",
     "pandas": "for_pandas",
     "polars": "for_polars",

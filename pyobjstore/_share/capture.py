@@ -10,6 +10,7 @@ from __future__ import annotations
 import abc
 import contextlib
 import dis
+import functools
 import io
 import logging
 import os
@@ -19,11 +20,12 @@ from importlib.util import resolve_name
 from types import CodeType, FunctionType, ModuleType
 from typing import Any, NamedTuple
 
-from pyobjstore import SerializationError, Serialized, serialize
+from pyobjstore import Pickler, SerializationError, Serialized, serialize
 from pyobjstore._share.overlay import Place, Variables, install
-from pyobjstore.workers import CachedFunction, ScriptPickler, is_library, is_library_path
+from pyobjstore.workers import is_library, is_library_path
 
 _log = logging.getLogger("pyobjstore.share")
+_CachedFunction = type(functools.cache(int))
 _NONCE = os.urandom(8)
 # Where decorators and descriptors keep the function that they wrap.
 _WRAPPED = ("__wrapped__", "__func__", "fget", "fset", "func")
@@ -52,16 +54,16 @@ def capture(target: Any) -> Serialized:
     script = vars(sys.modules["__main__"])
     definitions: dict[str, Any] = {}  # full by the time that the pickler comes to it
 
-    class Searching(ScriptPickler):
+    class Searching(Pickler):
         def reducer_override(self, obj: Any) -> Any:
             search.meet(obj)
-            is_definition = issubclass(type(obj), (FunctionType, type, CachedFunction))
+            is_definition = issubclass(type(obj), (FunctionType, type, _CachedFunction))
             if is_definition and _is_scripts(obj, script):
                 definitions[obj.__qualname__] = obj
             return super().reducer_override(obj)
 
-    folders = _Call(_extend_path, _import_folders())
-    call = _Call(_assemble, folders, target, search, definitions, _this_process())
+    folders = SharedCall(_extend_path, _import_folders())
+    call = SharedCall(_assemble, folders, target, search, definitions, _this_process())
     try:
         return serialize(call, pickler=Searching)
     except SerializationError as error:
@@ -85,7 +87,9 @@ def _assemble(_: None, *fields: Any) -> Captured:
     return Captured(*fields)
 
 
-class _Call:
+class SharedCall:
+    """Unpickles as the result of a call. Listings show a shared function under this name."""
+
     def __init__(self, function: Any, *args: Any) -> None:
         self._reduction = function, args
 
@@ -125,7 +129,7 @@ class _Search:
     def meet(self, obj: object) -> None:
         kind = type(obj)
         if not issubclass(kind, (FunctionType, type, ModuleType)) or id(obj) in self._met:
-            if kind is CachedFunction:  # pickled by name, though it is no function
+            if kind is _CachedFunction:  # pickled by name, though it is no function
                 self._meet_wrapped(obj)
             return
         self._met[id(obj)] = obj
@@ -256,7 +260,7 @@ def _should_travel(owner: Any, name: str, value: Any) -> bool:
     if any(type(part) is object or isinstance(part, (io.IOBase, Iterator)) for part in parts):
         return False
     try:
-        serialize(value, pickler=ScriptPickler)
+        serialize(value)
     except SerializationError as error:
         if type(value).__module__ not in ("_thread", "threading", "_abc"):
             _log.warning(

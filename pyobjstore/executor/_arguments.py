@@ -21,7 +21,7 @@ import numpy as np
 from pyobjstore import Pickler, Ref, Serialized, serialize
 from pyobjstore.executor import _task
 from pyobjstore.executor._fingerprint import fingerprint, goes_by_value
-from pyobjstore.workers import INLINE_BYTES, Parcel, ScriptPickler
+from pyobjstore.workers import INLINE_BYTES, Parcel
 
 _MAX_ARRAYS = 16  # each costs a mapping in the worker
 _SAMPLED_ITEMS = 64
@@ -179,7 +179,7 @@ class _WorkersMain:
 _WORKERS_MAIN = _WorkersMain()
 
 
-class _CallPickler(ScriptPickler):
+class _CallPickler(Pickler):
     packing: _Packing
 
     def reducer_override(self, obj: Any) -> Any:

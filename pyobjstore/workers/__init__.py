@@ -50,18 +50,15 @@ from pyobjstore.workers._channel import INLINE_BYTES, Channel, Parcel
 from pyobjstore.workers._environment import default_threads, is_library, is_library_path, limit_threads
 from pyobjstore.workers._failure import Failure, RemoteError, RemoteTraceback
 from pyobjstore.workers._parent import Launcher, Worker
-from pyobjstore.workers._pickler import CachedFunction, ScriptPickler
 
 __all__ = [
     "INLINE_BYTES",
-    "CachedFunction",
     "Channel",
     "Failure",
     "Launcher",
     "Parcel",
     "RemoteError",
     "RemoteTraceback",
-    "ScriptPickler",
     "Worker",
     "default_threads",
     "is_library",

@@ -1,4 +1,5 @@
 import copyreg
+import functools
 import io
 import pickle
 import threading
@@ -232,3 +233,17 @@ def test_a_damaged_header_gives_a_value_or_a_store_error(field, replacement):
         assert len(pyobjstore.deserialize(frame)) == 3
     except pyobjstore.StoreError as error:
         assert "this " in str(error)
+
+
+def test_cached_functions_and_properties_are_stored_by_value():
+    @functools.lru_cache(maxsize=7)
+    def double(number):
+        return 2 * number
+
+    class Model:
+        @functools.cached_property
+        def size(self):
+            return double(4)
+
+    function, model = pyobjstore.put((double, Model())).get()
+    assert (function(2), function.cache_parameters()["maxsize"], model.size) == (4, 7, 8)

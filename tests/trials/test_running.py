@@ -268,7 +268,11 @@ def test_a_run_leaves_no_object_descriptor_or_thread_behind(run_here, tmp_path):
 
     def usage():
         gc.collect()
-        return pyobjstore.stats().objects, len(os.listdir("/proc/self/fd")), threading.active_count()
+        return len(os.listdir("/proc/self/fd")), threading.active_count()
+
+    def objects():
+        # Ids rather than a count, since other tests' objects may end meanwhile.
+        return {info.id for info in pyobjstore.job_store().objects()}
 
     def experiment(name):
         configs = [{"i": i, "big": np.ones(1 << 16)} for i in range(4)]
@@ -276,10 +280,11 @@ def test_a_run_leaves_no_object_descriptor_or_thread_behind(run_here, tmp_path):
         return run_here(train, configs, params={"data": np.ones(1 << 16)}, max_failures=1, **places)
 
     experiment("warm-up")
-    before = usage()
+    before, stored = usage(), objects()
     results = experiment("measured")
     assert statuses(results) == ["done", "failed", "failed", "done"]
     assert usage() == before
+    assert objects() <= stored
     pyobjstore.check()
 
 
