@@ -95,9 +95,9 @@ static bool mark_used(pos_store *store, heap_kind kind, unit_range range) {
     return was_free;
 }
 
-static bool is_untouched(const shared_group *group) {
+static bool is_clear(const uint64_t words[GROUP_WORDS]) {
     uint64_t bits = 0;
-    for (unsigned word = 0; word < GROUP_WORDS; word++) bits |= group->touched[word];
+    for (unsigned word = 0; word < GROUP_WORDS; word++) bits |= words[word];
     return !bits;
 }
 
@@ -119,8 +119,8 @@ bool heap_take(pos_store *store, heap_kind kind, uint64_t size, heap_extent *ext
         .offset = store->plan.heaps[kind].offset + (first << shift),
         .backed_size = (next_unit(groups, UNBACKED, first, range.end) - first) << shift,
         .dirty_size = (dirty_end - first) << shift,
-        .starts_fresh = is_untouched(groups + first / GROUP_UNITS),
-        .ends_fresh = is_untouched(groups + last_group),
+        .starts_fresh = is_clear(groups[first / GROUP_UNITS].touched),
+        .ends_fresh = is_clear(groups[last_group].touched),
     };
     return mark_used(store, kind, range);
 }
@@ -181,6 +181,17 @@ static bool release_units(pos_store *store, heap_kind kind, int fd, unit_range r
     return true;
 }
 
+/* When the kernel cannot split a huge page, punching part of it only clears that part, and reports
+ * success. So the last piece to go takes the whole page with it. */
+static void widen_to_huge_pages(pos_store *store, uint64_t first_group, uint64_t end_group) {
+    for (uint64_t index = first_group; index < end_group; index++) {
+        const shared_group *group = GROUPS(store, HEAP_PAGES) + index;
+        if (is_clear(group->used) && !is_clear(group->touched))
+            heap_note_touched(store, HEAP_PAGES, store->plan.heaps[HEAP_PAGES].offset + index * HUGE_PAGE,
+                              HUGE_PAGE);
+    }
+}
+
 bool heap_trim_step(pos_store *store, heap_kind kind) {
     shared_heap *heap = &DERIVED(store)->heaps[kind];
     const shared_group *groups = GROUPS(store, kind);
@@ -189,6 +200,8 @@ bool heap_trim_step(pos_store *store, heap_kind kind) {
         if (!before || !heap->warm_group_end) return false;
         uint64_t first_group = heap->warm_group_end - MIN(heap->warm_group_end, step_groups);
         uint64_t end = (uint64_t)heap->warm_group_end * GROUP_UNITS;
+        if (kind == HEAP_PAGES && backing_uses_huge_pages(store))
+            widen_to_huge_pages(store, first_group, heap->warm_group_end);
         for (unit_range run = {0, first_group * GROUP_UNITS};
              (run.first = next_unit(groups, WARM, run.end, end)) < end;) {
             run.end = next_unit(groups, NOT_WARM, run.first, end);

@@ -1,3 +1,4 @@
+import ctypes
 import logging
 import os
 import pickle
@@ -135,6 +136,22 @@ def test_warm_memory_is_bounded_and_trim_returns_it():
     assert allocated_bytes(store) <= 41 * MIB
     store.trim()
     assert allocated_bytes(store) < MIB
+
+
+def test_a_huge_page_that_the_kernel_cannot_split_goes_with_its_last_object():
+    store = pyobjstore.Store()
+    first, second = store.put(pattern(MIB // 2)), store.put(pattern(MIB // 2))
+    # A pipe that has been spliced a page keeps a reference to it, which forbids a split.
+    reader, writer = os.pipe()
+    address = np.frombuffer(second.frame(shared=True), np.uint8).ctypes.data
+    assert ctypes.CDLL(None).vmsplice(writer, (ctypes.c_size_t * 2)(address, 64), 1, 0) == 64
+    del first
+    store.trim()
+    os.close(reader)
+    os.close(writer)
+    del second
+    store.trim()
+    assert allocated_bytes(store) < 200 * KIB
 
 
 def test_churn_with_mixed_sizes_does_not_fragment_the_store(tmp_path):
