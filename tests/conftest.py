@@ -1,5 +1,12 @@
+import os
+import uuid
+
 import pytest
 from hypothesis import HealthCheck, settings
+
+# pytest-xdist's workers would be one job, and see each other's objects and names.
+if "PYTEST_XDIST_WORKER" in os.environ:
+    os.environ["PYOBJSTORE_JOB"] = uuid.uuid4().hex
 
 import pyobjstore
 

@@ -118,12 +118,18 @@ def test_many_objects_in_use_need_few_descriptors(store_name, tmp_path):
 def test_more_live_values_than_a_process_may_have_mappings():
     # The program itself uses up most of them, which spares the test gigabytes of copies.
     run_script("""
-        import mmap, numpy as np, pyobjstore
-        limit = int(open("/proc/sys/vm/max_map_count").read())
+        import ctypes, mmap, numpy as np, pyobjstore
         ref = pyobjstore.put(np.arange(33_000))
-        used = len(open("/proc/self/maps").readlines())
-        protections = [mmap.PROT_READ, mmap.PROT_READ | mmap.PROT_EXEC]
-        taken = [mmap.mmap(-1, 4096, mmap.MAP_PRIVATE, protections[n % 2]) for n in range(limit - used - 300)]
+        libc = ctypes.CDLL(None)
+        pages = 2 * int(open("/proc/sys/vm/max_map_count").read())
+        region = mmap.mmap(-1, pages * mmap.PAGESIZE, mmap.MAP_PRIVATE, mmap.PROT_READ)
+        start = np.frombuffer(region, np.uint8).ctypes.data
+        def protect(first, count, protection):
+            address = ctypes.c_void_p(start + first * mmap.PAGESIZE)
+            return libc.mprotect(address, count * mmap.PAGESIZE, protection)
+        # Each page that differs from its neighbours makes two more mappings, until the kernel refuses.
+        assert any(protect(page, 1, 0) for page in range(1, pages, 2))
+        assert protect(0, 301, mmap.PROT_READ) == 0
         values = [ref.get() for _ in range(1000)]
         for number, value in enumerate(values):
             value[0] = number

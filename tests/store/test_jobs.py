@@ -172,7 +172,7 @@ def test_unrelated_programs_share_refs_but_not_names():
     store_id = ref.store.info().id
     del ref
     assert store_id not in {seen.store_id for seen in _procfs.all_stores()}
-    assert store_id not in Path("/proc/self/maps").read_text()
+    assert store_id.encode() not in Path("/proc/self/maps").read_bytes()
 
 
 def test_output_to_a_closed_standard_stream_does_not_land_in_the_store():

@@ -1,4 +1,6 @@
 import functools
+import os
+import shutil
 
 import pytest
 
@@ -14,6 +16,16 @@ def engine(request):
     if request.param == "ray":
         request.getfixturevalue("ray_engine")
     return request.param
+
+
+@pytest.fixture(autouse=True)
+def machine_without_gpus(tmp_path_factory, monkeypatch):
+    """On a machine that has GPUs, every run would point out that they are not used."""
+    program = tmp_path_factory.getbasetemp() / "no-gpus" / "nvidia-smi"
+    program.parent.mkdir(exist_ok=True)
+    if not program.exists():
+        program.symlink_to(shutil.which("true"))
+    monkeypatch.setenv("PATH", f"{program.parent}:{os.environ['PATH']}")
 
 
 @pytest.fixture
