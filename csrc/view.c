@@ -5,8 +5,6 @@
 
 #include "store.h"
 
-#define COPY_MAX (256 * KIB)
-
 static _Atomic uint64_t mappings;
 
 /* At the limit even malloc fails, so once the process has seven eighths of it, views are copies.
@@ -149,7 +147,7 @@ static pos_status open_view(store_view *view, bool shared) {
     }
     if (shared) return view_map(view, true) ? POS_OK : POS_SYSTEM;
     /* A private mapping shows others' later writes, so it is no copy of a mutable object. */
-    if (view->public.size > COPY_MAX && !is_mutable && view_map(view, false)) return POS_OK;
+    if (view->public.size > POS_COPY_MAX && !is_mutable && view_map(view, false)) return POS_OK;
     status = view_copy(view);
     view_unpin(view);
     return status;

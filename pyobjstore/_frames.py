@@ -74,6 +74,11 @@ def pack_head(kind: int, header: object) -> bytes:
     return head.ljust(align(len(head)), b"\0")
 
 
+def head_size(frame: bytes | memoryview) -> int:
+    """Where a frame says that its body starts. Checks nothing."""
+    return align(_PREFIX.size + int.from_bytes(frame[4:8], "little"))
+
+
 def unpack_head(frame: bytes | memoryview) -> tuple[int, Any, int]:
     """Returns a frame's kind, its header and the offset of its body."""
     if len(frame) < _PREFIX.size or frame[:2] != _MAGIC:
@@ -120,7 +125,7 @@ def array_layout(frame: bytes | memoryview) -> ArrayLayout | None:
     """The layout of the array in a frame, or None if it holds another kind of value."""
     if frame[:4] != _ARRAY_START:
         return None
-    return _parse_array_head(bytes(frame[: align(_PREFIX.size + int.from_bytes(frame[4:8], "little"))]))
+    return _parse_array_head(bytes(frame[: head_size(frame)]))
 
 
 @functools.lru_cache(maxsize=4096)

@@ -10,7 +10,7 @@ import functools
 import pickle
 from typing import Any
 
-from pyobjstore._frames import ALIGNMENT, KIND_PICKLE, pack_head, unpack_head
+from pyobjstore._frames import ALIGNMENT, KIND_PICKLE, align, head_size, pack_head, unpack_head
 
 # Past these the short cut gains little, and a failed attempt would waste more.
 _BYTES_MAX = 64 * 1024
@@ -58,7 +58,7 @@ def pack(value: Any) -> tuple[bytes, bytes] | None:
         body = stream.data
     else:
         return None
-    size = (len(body) + ALIGNMENT - 1) & -ALIGNMENT
+    size = align(len(body))
     return _head(size, kind), body.ljust(size, b"\0")
 
 
@@ -70,7 +70,7 @@ def _head(size: int, kind: type) -> bytes:
 @functools.lru_cache(maxsize=4096)
 def is_head(start: bytes) -> bool:
     """Whether these first 64 bytes of a frame are a plain value's whole head."""
-    if int.from_bytes(start[4:8], "little") > ALIGNMENT - 8:
+    if head_size(start) > ALIGNMENT:
         return False
     kind, header, _ = unpack_head(start)
     return kind == KIND_PICKLE and isinstance(header, list) and header[1:5] == [0, 0, [], _PLANS]

@@ -22,9 +22,7 @@ if TYPE_CHECKING:
 
 T_co = TypeVar("T_co", covariant=True)
 
-# Up to here a copy is cheaper than a mapping.
-_COPY_MAX = 256 * 1024
-
+_COPY_MAX: int = lib.POS_COPY_MAX
 _allocate = ffi.new_allocator(should_clear_after_alloc=False)
 _CHARS = ffi.typeof("char[]")
 _buffer = ffi.buffer

@@ -20,6 +20,7 @@ extern "C" {
 #define POS_NAME_MAX 255
 #define POS_PATH_MAX 1024
 #define POS_SMALL_MAX 16384
+#define POS_COPY_MAX 262144 /* up to here a copy is cheaper than a mapping */
 #define POS_DIMENSIONS_MAX 64
 
 typedef enum {
