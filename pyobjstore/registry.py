@@ -51,7 +51,9 @@ class Registry:
 
     def register(self, name: str, obj: object) -> None:
         """Store `obj` as it is now, with all that it captures. This frees the name's previous value."""
-        self._names.set(_checked(name), capture(obj) if callable(obj) else obj)
+        _checked(name)
+        is_code = _is_function(obj) or isinstance(obj, type)
+        self._names.set(name, capture(obj, as_data=not is_code) if callable(obj) else obj)
 
     def lookup(self, name: str, timeout: float | None = 0) -> Any:
         """The caller's own copy-on-write value. Waits `timeout` seconds for the name, or for ever if None."""
@@ -59,8 +61,8 @@ class Registry:
         value = ref.get()
         if not isinstance(value, Captured):
             return value
-        is_function = inspect.isroutine(value.target) or isinstance(value.target, functools.partial)
-        return SharedFunction(ref, value.target) if is_function and value.variables else value.settle()
+        needs_wrapper = value.variables and _is_function(value.target)
+        return SharedFunction(ref, value.target) if needs_wrapper else value.settle()
 
     def shared(self, name: str, timeout: float | None = 0) -> SharedFunction[Any]:
         """A registered function or class as `share` would give it, without storing it again."""
@@ -246,6 +248,10 @@ def _take_name_off(store: Store, name: str) -> None:
     """`delete` alone would also end the value for those that still hold its Ref."""
     with contextlib.suppress(ObjectNotFoundError):
         store.delete(store.put(None, name=name, replace=True))
+
+
+def _is_function(obj: object) -> bool:
+    return inspect.isroutine(obj) or isinstance(obj, functools.partial)
 
 
 def _checked(name: str) -> str:

@@ -1,32 +1,29 @@
-"""Keeps a get from rewriting the caller's own classes.
-
-cloudpickle sends a class from __main__ or a function by value. Loaded in the process that defined it, it
-resolves to the original class, and then overwrites its attributes with the snapshot and its methods
-with copies whose globals are frozen. Here an original is left as it is.
-"""
+"""The stored form of a class that goes by value. script_classes.py has the rules for loading one."""
 
 from __future__ import annotations
 
-import weakref
 from collections.abc import Callable
 from typing import Any
 
-_originals: weakref.WeakSet[type] = weakref.WeakSet()
-_rebuilt: weakref.WeakSet[type] = weakref.WeakSet()
+from pyobjstore import script_classes
 
 
 def spare_original(cls: type, reduction: Any) -> Any:
-    """cloudpickle's reduction of `cls`, with a state setter that skips the original."""
+    """cloudpickle's reduction of `cls`, changed so that loading it follows those rules."""
     if reduction is NotImplemented or len(reduction) != 6:
         return reduction
-    if cls not in _rebuilt:
-        _originals.add(cls)
     make, arguments, state, _, _, set_state = reduction
-    return make, arguments, (set_state, state), None, None, set_class_state
+    snapshot = set_state, state, script_classes.version_of(cls)
+    return make_class, (make, arguments), snapshot, None, None, set_class_state
 
 
-def set_class_state(cls: type, how: tuple[Callable[[type, Any], Any], Any]) -> None:
-    if cls not in _originals:
-        set_state, state = how
-        set_state(cls, state)
-        _rebuilt.add(cls)
+def make_class(make: Callable[..., type], arguments: tuple[Any, ...]) -> type:
+    return script_classes.find_or_make(make, arguments)
+
+
+def set_class_state(cls: type, snapshot: tuple[Any, ...]) -> None:
+    """`snapshot` is (set_state, state, version), and a shared function's has True after these."""
+    if len(snapshot) == 2:  # stored by 0.1.0, with neither make_class nor a version
+        script_classes.note_copy(cls)
+        snapshot = (*snapshot, 0)
+    script_classes.update(cls, *snapshot)

@@ -17,10 +17,10 @@ import os
 import sys
 from collections.abc import Iterator
 from importlib.util import resolve_name
-from types import CodeType, FunctionType, ModuleType
+from types import CodeType, FunctionType, MappingProxyType, ModuleType
 from typing import Any, NamedTuple
 
-from pyobjstore import Pickler, SerializationError, Serialized, serialize
+from pyobjstore import Pickler, SerializationError, Serialized, script_classes, serialize
 from pyobjstore._share.overlay import Place, Variables, install
 from pyobjstore.workers import is_library, is_library_path
 
@@ -28,7 +28,7 @@ _log = logging.getLogger("pyobjstore.share")
 _CachedFunction = type(functools.cache(int))
 _NONCE = os.urandom(8)
 # Where decorators and descriptors keep the function that they wrap.
-_WRAPPED = ("__wrapped__", "__func__", "fget", "fset", "func")
+_WRAPPED = ("__wrapped__", "__func__", "fget", "fset", "func", "dispatcher")
 
 
 class Captured(NamedTuple):
@@ -49,7 +49,8 @@ class Captured(NamedTuple):
         return self.target
 
 
-def capture(target: Any) -> Serialized:
+def capture(target: Any, *, as_data: bool = False) -> Serialized:
+    """With `as_data`, loading it treats the script's classes as `get` does."""
     search = _Search()
     script = vars(sys.modules["__main__"])
     definitions: dict[str, Any] = {}  # full by the time that the pickler comes to it
@@ -60,7 +61,9 @@ def capture(target: Any) -> Serialized:
             is_definition = issubclass(type(obj), (FunctionType, type, _CachedFunction))
             if is_definition and _is_scripts(obj, script):
                 definitions[obj.__qualname__] = obj
-            return super().reducer_override(obj)
+            reduction = super().reducer_override(obj)
+            is_class = issubclass(type(obj), type)
+            return script_classes.insisting(reduction) if is_class and not as_data else reduction
 
     folders = SharedCall(_extend_path, _import_folders())
     call = SharedCall(_assemble, folders, target, search, definitions, _this_process())
@@ -147,6 +150,9 @@ class _Search:
 
     def _meet_function(self, function: FunctionType) -> None:
         self.meet(vars(function).get("__wrapped__"))
+        if type(registry := vars(function).get("registry")) is MappingProxyType:  # functools.singledispatch
+            for implementation in registry.values():
+                self.meet(implementation)
         module = sys.modules.get(function.__globals__.get("__name__", ""))
         if module is not None and is_library(module):
             return

@@ -9,7 +9,7 @@ import sys
 from collections.abc import Callable, Coroutine, Generator, Iterator
 from typing import Any, Generic, TypeVar
 
-from pyobjstore import InvalidArgumentError, Ref, put
+from pyobjstore import InvalidArgumentError, Ref, put, script_classes
 from pyobjstore._share.capture import Captured, capture
 from pyobjstore._share.overlay import overlaid, replaced
 
@@ -70,12 +70,17 @@ class SharedFunction(Generic[T]):
 
     @contextlib.contextmanager
     def _loaded_as_script(self) -> Iterator[Callable[..., T]]:
-        """For a trial's worker: `load`, with the script's definitions in __main__, where pickle looks."""
-        loaded = self._load()
-        main = sys.modules["__main__"]
-        names = {(main, name): value for name, value in loaded.definitions.items()}
-        with replaced(names):
-            yield loaded.settle()
+        """For a trial's worker: `load`, with the script's definitions in __main__, where pickle looks.
+
+        What the block does to the script's classes does not reach the next one.
+        """
+        try:
+            loaded = self._load()
+            main = sys.modules["__main__"]
+            with replaced({(main, name): value for name, value in loaded.definitions.items()}):
+                yield loaded.settle()
+        finally:
+            script_classes.end_task()
 
     def _iterate(self, generator: Generator[Any, Any, Any], loaded: Captured) -> Generator[Any, Any, Any]:
         step, argument = generator.send, None

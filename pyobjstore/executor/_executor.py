@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import concurrent.futures
 import functools
+import importlib.util
 import itertools
 import math
 import operator
+import sys
 import weakref
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future
@@ -57,9 +59,10 @@ class Executor(concurrent.futures.Executor):
         limit = None if max_queued_bytes is None else parse_size(max_queued_bytes)
         if initializer is not None and not callable(initializer):
             raise TypeError("initializer must be a callable")
-        first_call = Packer(lambda nbytes: None).pack(initializer or int, tuple(initargs), {})
+        modules = [_findable(name) for name in ([preload] if isinstance(preload, str) else preload)]
+        setup = modules, initializer or int, tuple(initargs)
+        first_call = Packer(lambda nbytes: None).pack(_task.initialize, setup, {})
 
-        modules = [preload] if isinstance(preload, str) else preload
         launcher = Launcher([_task.__name__, *modules], threads=threads)
         max_bytes = functools.cache(lambda: _default_queued_bytes() if limit is None else limit)
         self._manager = Manager(launcher, first_call, self._max_workers, max_tasks, max_bytes)
@@ -116,6 +119,18 @@ def _positive(name: str, value: int | None) -> int | None:
     if not hasattr(value, "__index__") or value < 1:
         raise InvalidArgumentError(f"{name} must be a whole number greater than 0, not {value!r}")
     return operator.index(value)
+
+
+def _findable(module: str) -> str:
+    """Finding a submodule would import its package here, so the rest is checked in the workers."""
+    if not isinstance(module, str) or not all(module.split(".")):
+        raise InvalidArgumentError(f'preload takes names of modules, such as "torch.nn", not {module!r}')
+    package = module.partition(".")[0]
+    if package not in sys.modules and importlib.util.find_spec(package) is None:
+        raise InvalidArgumentError(
+            f"preload names {module!r}, but there is no module {package!r}. Correct it, or install it."
+        )
+    return module
 
 
 def _default_queued_bytes() -> int:

@@ -255,7 +255,7 @@ class Manager:
             self._failed_starts = 0
             self._idle.append(slot)
             if not succeeded:
-                self._broken = f"its initializer raised {value!r}", value
+                self._broken = f"its preload or initializer raised {value!r}", value
             return
         slot.tasks_left -= 1
         if slot.tasks_left:

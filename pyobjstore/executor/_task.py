@@ -6,13 +6,14 @@ so that they see what the initializer set. Other globals are as they were when t
 
 from __future__ import annotations
 
+import importlib
 import os
 import sys
 from collections.abc import Callable
 from types import FunctionType
 from typing import Any
 
-from pyobjstore import Ref, serialize
+from pyobjstore import Ref, script_classes, serialize
 from pyobjstore.executor._mappings import Mappings
 from pyobjstore.workers import Channel, Failure, Parcel
 
@@ -36,6 +37,12 @@ def set_function_state(function: Any, state: tuple[Callable[..., None], Any]) ->
 
 def open_parcel(frame: Any, refs: list[Ref[Any]]) -> Any:
     return Parcel(frame, refs).open()
+
+
+def initialize(modules: list[str], initializer: Callable[..., object], args: tuple[Any, ...]) -> None:
+    for name in modules:  # the launcher has tried, and kept any error to itself
+        importlib.import_module(name)
+    _run(initializer, args, {})
 
 
 def run_chunk(function: Callable[..., Any], chunk: list[tuple[Any, ...]]) -> list[Any]:
@@ -64,7 +71,9 @@ def serve(channel: Channel) -> None:
         outcome = True, None
         if is_first:
             _initialized.update(namespace.keys() - built_in)
+            script_classes.adopt_all()
             is_first = False
+        script_classes.end_task()
         for name in namespace.keys() - _initialized - built_in:  # they may pin large objects
             del namespace[name]
         holds_mappings = _mappings.end_task()

@@ -251,3 +251,22 @@ def test_a_new_executor_sees_an_edited_module(user_module, monkeypatch):
         os.utime(module.__spec__.cached, ns=(before, before))
     with Executor(1) as pool:
         assert pool.submit(module.value).result() == 2
+
+
+@pytest.mark.parametrize("preload", ["nmupy", ["json", "nmupy.linalg"], [os], [""], [".json"]])
+def test_a_preload_that_names_no_module_is_refused(preload):
+    with pytest.raises(pyobjstore.InvalidArgumentError, match="preload"):
+        Executor(preload=preload)
+
+
+@pytest.mark.parametrize(("name", "cause"), [("json.decodre", "decodre"), ("faulty", "ZeroDivision")])
+def test_a_preload_that_cannot_be_imported_breaks_the_executor(tmp_path, monkeypatch, name, cause):
+    (tmp_path / "faulty.py").write_text("1 / 0")
+    monkeypatch.syspath_prepend(tmp_path)
+    with Executor(1, preload=[name]) as pool, pytest.raises(futures.BrokenExecutor, match=cause):
+        pool.submit(int).result()
+
+
+def test_preloaded_modules_are_there_before_the_first_task():
+    with Executor(1, preload=iter(["colorsys"])) as pool:
+        assert pool.submit(lambda: "colorsys" in sys.modules).result()

@@ -1,0 +1,134 @@
+"""Decides what loading a value does to the classes that it carries.
+
+A class from a script or a function cannot be imported, so a pickle carries a snapshot of it. A process has
+one class object for all the snapshots, and cloudpickle alone would apply each as it comes. The rules here:
+
+1. A class that was defined in this process, or that a worker's initializer used, never changes.
+2. Data changes a copy only with a later version of the class, and spares what this process has set.
+3. A shared function brings its classes as they were when it was shared.
+4. Once a task has ended, the next snapshot replaces all that the task saw and did.
+"""
+
+from __future__ import annotations
+
+import sys
+import time
+import weakref
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from types import FunctionType
+from typing import Any
+
+# Private, as are the functions of cloudpickle that every such pickle names.
+from cloudpickle.cloudpickle import _DYNAMIC_CLASS_TRACKER_BY_ID
+
+_OUTLINE_PARTS = 2000
+_SCALARS = frozenset({bool, int, float, complex, str, bytes})
+
+
+@dataclass
+class _Copy:
+    """What is known of a class that this process rebuilt."""
+
+    bare: frozenset[str]  # the attributes that it was made with
+    version: int = 0
+    task: int = -1  # during which it was last set
+    installed: dict[str, int] = field(default_factory=dict)  # the ids of its attributes then
+
+
+_copies: weakref.WeakKeyDictionary[type, _Copy] = weakref.WeakKeyDictionary()
+_originals: weakref.WeakKeyDictionary[type, tuple[int | None, int]] = weakref.WeakKeyDictionary()
+_task = 0
+
+
+def end_task() -> None:
+    """For workers: what has been done to the classes so far must not reach the next task."""
+    global _task
+    _task += 1
+
+
+def adopt_all() -> None:
+    """For workers: the classes that have come so far are this process's own from now on."""
+    for cls, copy in list(_copies.items()):
+        _originals[cls] = None, copy.version
+        del _copies[cls]
+
+
+def version_of(cls: type) -> int:
+    """When the class was first seen as it is now. A copy keeps the version that it was given."""
+    if cls in _copies:
+        return _copies[cls].version
+    outline = _outline(cls)
+    if cls not in _originals or _originals[cls][0] != outline:
+        _originals[cls] = outline, time.time_ns()
+    return _originals[cls][1]
+
+
+def insisting(reduction: Any) -> Any:
+    """Pickler's reduction of a class, marked as part of a shared function."""
+    if reduction is NotImplemented or len(reduction) != 6:
+        return reduction
+    make, arguments, snapshot, *rest = reduction
+    return make, arguments, (*snapshot, True), *rest
+
+
+def find_or_make(make: Callable[..., type], arguments: tuple[Any, ...]) -> type:
+    # Making it again, only to throw it away, would run its bases' __init_subclass__ again.
+    cls: type | None = _DYNAMIC_CLASS_TRACKER_BY_ID.get(arguments[-2])
+    if cls is None:
+        cls = make(*arguments)
+        note_copy(cls)
+    return cls
+
+
+def note_copy(cls: type) -> None:
+    if cls not in _originals:
+        _copies.setdefault(cls, _Copy(frozenset(vars(cls))))
+
+
+def update(
+    cls: type, set_state: Callable[..., object], state: Any, version: int, insist: bool = False
+) -> None:
+    """Apply as much of a snapshot as the rules allow. `insist` is for a shared function's."""
+    attributes, slots = state
+    copy = _copies.get(cls)
+    if copy is None:  # an original, or a copy that another framework made and keeps up to date
+        is_defined_here = getattr(sys.modules.get(cls.__module__), cls.__qualname__, None) is cls
+        if insist and not is_defined_here and cls not in _originals:
+            set_state(cls, state)
+        return
+    own: set[str] = set()
+    if copy.task == _task:
+        if version <= copy.version and not insist:
+            return
+        own = {name for name, value in vars(cls).items() if copy.installed.get(name) != id(value)}
+        own -= attributes.keys() if insist else {"_abc_impl"}
+    for name in vars(cls).keys() - attributes.keys() - copy.bare - own:
+        type.__delattr__(cls, name)
+    set_state(cls, ({name: value for name, value in attributes.items() if name not in own}, slots))
+    copy.installed = {name: id(value) for name, value in vars(cls).items() if name not in own}
+    copy.version, copy.task = version, _task
+
+
+def _outline(cls: type) -> int:
+    """A hash of the class's attributes and its methods' globals, as deep as built-in containers go.
+
+    The time of each put would do as a version, but equal values would then have different frames.
+    """
+    attributes = {**vars(cls), "__slotnames__": None}  # pickle's own cache
+    pending: list[Any] = [part for name in sorted(attributes) for part in (name, attributes[name])]
+    marks: list[Any] = []
+    followed = set()
+    for part in pending:
+        kind = type(part)
+        marks.append((kind, part) if kind in _SCALARS else id(part))
+        if len(pending) > _OUTLINE_PARTS or id(part) in followed:
+            continue
+        followed.add(id(part))
+        if kind in (list, tuple, set, dict) and len(part) <= _OUTLINE_PARTS:
+            pending += [*part, *part.values()] if kind is dict else part
+        elif kind in (classmethod, staticmethod, property):
+            pending.append(part.fget if kind is property else part.__func__)
+        elif kind is FunctionType and part.__module__ == cls.__module__:
+            pending += map(part.__globals__.get, part.__code__.co_names)
+    return hash(tuple(marks))

@@ -1,0 +1,219 @@
+"""What loading a value does to a script's class in a process that already has that class."""
+
+import textwrap
+
+import pytest
+
+from tests.support import run_script
+
+SCRIPT = """
+import multiprocessing, pyobjstore
+UNIT = "m"
+
+class Config:
+    rate, table = 1, {}
+
+    def describe(self):
+        return self.rate, UNIT
+
+def in_a_new_process(function, *args):
+    with multiprocessing.get_context("spawn").Pool(1) as pool:
+        return pool.apply(pyobjstore.share(function), args)
+
+def main():
+    global UNIT
+%s
+
+if __name__ == "__main__":
+    main()
+"""
+
+
+def run_main(body):
+    run_script(SCRIPT % textwrap.indent(textwrap.dedent(body), "    "))
+
+
+@pytest.mark.parametrize("store", ["pyobjstore.put(Config())", "pyobjstore.put([Config])"])
+def test_a_task_sees_the_class_as_at_submit_whatever_it_gets(store):
+    run_main(f"""
+        old = {store}
+        Config.rate, UNIT = 2, "km"
+
+        def task(_, refs):
+            before = Config().describe()
+            Config.rate = 3
+            Config.table["key"] = 4
+            refs[0].get()
+            return before, Config().describe(), Config.table
+
+        with pyobjstore.Executor(1) as pool:
+            for function in (task, task, pyobjstore.share(task)):
+                assert pool.submit(function, old, [old]).result() == ((2, "km"), (3, "km"), {{"key": 4}})
+        assert (Config.rate, Config.table) == (2, {{}})
+    """)
+
+
+def test_a_task_that_only_gets_an_instance_sees_its_class_as_at_put():
+    run_main("""
+        old = pyobjstore.put(Config())
+        Config.rate, UNIT = 2, "km"
+        with pyobjstore.Executor(1) as pool:
+            for _ in range(3):
+                assert pool.submit(lambda config: config.describe(), Config()).result() == (2, "km")
+                assert pool.submit(lambda config: config.describe(), old).result() == (1, "m")
+    """)
+
+
+def test_what_a_task_does_to_a_class_does_not_reach_the_next():
+    run_main("""
+        def task():
+            seen = Config.rate, dict(Config.table), hasattr(Config, "added"), hasattr(Config, "describe")
+            Config.rate = Config.table["key"] = Config.added = 5
+            vars(multiprocessing)["kept"] = Config  # or it might be collected
+            del Config.describe
+            return seen
+
+        with pyobjstore.Executor(1) as pool:
+            assert [pool.submit(task).result() for _ in range(3)] == [(1, {}, False, True)] * 3
+    """)
+
+
+def test_what_a_trial_does_to_a_class_does_not_reach_the_next(tmp_path):
+    run_main(f"""
+        from pyobjstore import trials
+        old = pyobjstore.put(Config())
+        Config.rate = 2
+
+        def train(config, stored):
+            seen = Config.rate + hasattr(Config, "added")
+            Config.rate = Config.added = 5
+            vars(multiprocessing)["kept"] = Config
+            return {{"seen": seen}}
+
+        resources = {{"cpu": pyobjstore.limits.cpu_count()}}
+        results = trials.run(
+            train, [{{}}] * 3, params={{"stored": old}}, resources=resources, directory={str(tmp_path)!r}
+        )
+        assert [trial.metrics["seen"] for trial in results] == [2] * 3
+    """)
+
+
+def test_a_class_that_the_initializer_uses_belongs_to_the_worker():
+    run_main("""
+        def load():
+            Config.rate = 7
+
+        def count(config):
+            Config.rate += 1
+            return config.describe()[0]
+
+        with pyobjstore.Executor(1, load) as pool:
+            calls = (count, Config()), (count, pyobjstore.put(Config())), (pyobjstore.share(count), Config())
+            assert [pool.submit(*call).result() for call in calls] == [8, 9, 10]
+    """)
+
+
+def test_a_process_keeps_the_latest_version_that_it_has_seen_and_its_own_changes():
+    run_main("""
+        refs = [pyobjstore.put(Config())]
+        Config.rate = 2
+        refs.append(pyobjstore.put(Config()))
+        UNIT = "km"
+        refs.append(pyobjstore.put(Config()))
+        Config.table["key"], Config.rate = 1, 3
+        refs.append(pyobjstore.put(Config()))
+
+        def read(refs):
+            config = refs[0].get()
+            seen = [refs[n].get().describe() for n in (0, 1, 0, 2, 1)]
+            type(config).rate = 9
+            return seen, refs[3].get().rate, config.table
+
+        seen = [(1, "m"), (2, "m"), (2, "m"), (2, "km"), (2, "km")]
+        assert in_a_new_process(read, refs) == (seen, 9, {"key": 1})
+    """)
+
+
+def test_a_shared_function_brings_its_classes_but_a_registered_instance_does_not():
+    run_main("""
+        Config.__call__ = Config.describe
+        registry = pyobjstore.Registry()
+        registry.register("instance", Config())
+        first = pyobjstore.share(lambda: Config.rate)
+        Config.rate = 2
+        second = pyobjstore.share(lambda: Config.rate)
+        run = lambda first, second: (second(), registry.lookup("instance").rate, first())
+        assert in_a_new_process(run, first, second) == (2, 2, 1)
+    """)
+
+
+def test_getting_an_instance_does_not_register_its_class_again():
+    run_main("""
+        class Plugin:
+            known = []
+
+            def __init_subclass__(cls):
+                Plugin.known.append(cls)
+
+        class Reader(Plugin):
+            pass
+
+        assert type(pyobjstore.put(Reader()).get()) is Reader and Plugin.known == [Reader]
+    """)
+
+
+def test_equal_instances_have_equal_frames():
+    run_main("assert pyobjstore.serialize(Config()).matches(pyobjstore.put(Config()))")
+
+
+def test_enums_abstract_classes_and_dataclasses_survive_task_after_task():
+    run_main("""
+        import abc, dataclasses, enum
+
+        class Colour(enum.Enum):
+            RED = 1
+
+        class Shape(abc.ABC):
+            @abc.abstractmethod
+            def area(self): ...
+
+        @dataclasses.dataclass(frozen=True, slots=True)
+        class Square(Shape):
+            side: int
+            colour: Colour = Colour.RED
+
+            def area(self):
+                return self.side**2
+
+        def grow(square):
+            return Square(square.area(), Colour(1)), isinstance(square, Shape)
+
+        with pyobjstore.Executor(1) as pool:
+            for square in (Square(3), pyobjstore.put(Square(3))) * 2:
+                assert pool.submit(grow, square).result() == (Square(9), True)
+    """)
+
+
+def test_a_class_in_the_form_that_0_1_0_stored_loads_once():
+    stored = run_script("""
+        import cloudpickle, pyobjstore
+        from pyobjstore._codecs.classes import set_class_state
+
+        class Released(pyobjstore.Pickler):
+            def reducer_override(self, obj):
+                if obj is not Config:
+                    return super().reducer_override(obj)
+                make, arguments, state, _, _, set_state = cloudpickle.Pickler.reducer_override(self, obj)
+                return make, arguments, (set_state, state), None, None, set_class_state
+
+        class Config:
+            rate = 1
+
+        print(pyobjstore.serialize(Config(), pickler=Released).tobytes())
+    """)
+    run_script(f"""
+        import pyobjstore
+        config = pyobjstore.deserialize({stored.strip()})
+        type(config).rate += 1
+        assert pyobjstore.deserialize({stored.strip()}).rate == 2
+    """)
