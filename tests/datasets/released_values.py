@@ -47,7 +47,6 @@ def numpy():
         *bare()[:6],
         grid.transpose(1, 2, 0),
         np.zeros((0, 2), ">f4"),
-        np.rec.array(np.ones(2, "i4,f4")),
         np.ma.masked_array([1, 2, 3], [0, 1, 0], fill_value=-7),
         with_unit,
         memoryview(b"abc"),

@@ -40,7 +40,7 @@ def test_bare_arrays_and_plain_values_load(released):
 def test_numpy_values_load(released):
     loaded = released("numpy")
     assert_same(loaded, released_values.numpy())
-    assert (loaded[9].fill_value, loaded[10].unit) == (-7, "m")
+    assert (loaded[8].fill_value, loaded[9].unit) == (-7, "m")
 
 
 def test_arrow_values_load(released):
