@@ -2,18 +2,21 @@ import gzip
 import io
 import os
 import struct
+import tempfile
 import threading
 import tracemalloc
 import zlib
 
 import numpy as np
 import pytest
+import xxhash
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import pyobjstore
 from pyobjstore import StoreError, load, save
 from tests.datasets.helpers import LARGE, is_shared
+from tests.datasets.released_values import RELEASED
 from tests.support import run_script
 
 
@@ -95,8 +98,12 @@ def test_several_saves_share_one_compressed_stream(tmp_path, store):
     assert store.get("named") == "second"
 
 
-def test_a_file_cut_or_changed_at_any_byte_is_refused_and_leaves_nothing(store):
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_file_cut_or_changed_at_any_byte_is_refused_and_leaves_nothing(store, version):
     data = saved(store.put([store.put("child"), store.put(np.arange(3))]))
+    if version == 1:
+        data = gzip.decompress((RELEASED / "0.1.0" / "numpy.pos.gz").read_bytes())
+    assert data[8] == version
     for position in range(len(data)):
         with pytest.raises(StoreError, match="truncated"):
             load(io.BytesIO(data[:position]), name="value", store=store)
@@ -106,26 +113,108 @@ def test_a_file_cut_or_changed_at_any_byte_is_refused_and_leaves_nothing(store):
         assert store.stats().objects == 0, caught
 
 
-def with_checksums(sections):
+def with_checksums(version, sections):
+    """As docs/formats/values.md says, for sections of one block."""
     data, checksum = b"", 0
     for section in sections:
-        checksum = zlib.crc32(section, checksum)
-        data += section + struct.pack("<I", checksum)
+        if version == 1:
+            checksum = zlib.crc32(section, checksum)
+        else:
+            checksum = (checksum + xxhash.xxh3_64_intdigest(section, len(data))) % 2**64
+        data += section + struct.pack("<I" if version == 1 else "<Q", checksum)
     return data
+
+
+def sections_of(version, ref):
+    start = b"\x89POS\r\n\x1a\n" + struct.pack("<IQ", version, 1)
+    return [start, struct.pack("<QQB", ref.nbytes, 0, 0), bytes(ref.frame())]
+
+
+def test_a_file_has_the_documented_bytes():
+    ref = pyobjstore.put(np.arange(99))
+    assert saved(ref) == with_checksums(2, sections_of(2, ref))
+
+
+def test_a_large_file_of_version_1_loads_and_is_saved_again_as_version_2(tmp_path):
+    array = np.arange(LARGE + 3)
+    (tmp_path / "old").write_bytes(with_checksums(1, sections_of(1, pyobjstore.put(array))))
+    save(load(tmp_path / "old"), tmp_path / "new")
+    assert (tmp_path / "new").read_bytes()[8] == 2
+    np.testing.assert_array_equal(load(tmp_path / "new").get(), array)
+
+
+def test_damage_to_a_file_that_threads_read_is_found(tmp_path, store):
+    data = saved(pyobjstore.put([pyobjstore.put(np.arange(LARGE + 3))]))
+    first, second, third = (53 + index * LARGE // 2 for index in (1, 2, 3))
+    swapped = data[:first] + data[second:third] + data[first:second] + data[third:]
+    flipped = [data[:at] + bytes([data[at] ^ 1]) + data[at + 1 :] for at in (99, 5 * LARGE, 8 * LARGE + 99)]
+    for damaged in (swapped, *flipped, data[: 7 * LARGE], data[:-1]):
+        (tmp_path / "value").write_bytes(damaged)
+        with pytest.raises(
+            StoreError, match="truncated" if len(damaged) < len(data) else "corrupted"
+        ) as caught:
+            load(tmp_path / "value", store=store)
+        assert store.stats().objects == 0, caught
+
+
+def test_a_file_larger_than_the_store_loads(tmp_path):
+    array = np.arange(2 * LARGE)
+    save(pyobjstore.put(array), tmp_path / "value")
+    with pyobjstore.Store(capacity="4MiB", spill_dir=tmp_path) as store:
+        save(load(tmp_path / "value", store=store), tmp_path / "again")
+    np.testing.assert_array_equal(load(tmp_path / "again").get(), array)
+
+
+def test_a_large_file_loads_while_python_exits(tmp_path):
+    save(pyobjstore.put(np.arange(2 * LARGE)), tmp_path / "value")
+    code = """
+        import atexit, sys, pyobjstore
+        atexit.register(lambda: print(pyobjstore.load(sys.argv[1]).get()[-1]))
+    """
+    assert run_script(code, tmp_path / "value") == f"{2 * LARGE - 1}\n"
+
+
+def test_a_path_may_name_a_pipe_or_an_open_file(tmp_path):
+    array = np.arange(2 * LARGE)
+    os.mkfifo(tmp_path / "pipe")
+    sender = threading.Thread(target=save, args=(pyobjstore.put(array), tmp_path / "pipe"))
+    sender.start()
+    ref = load(tmp_path / "pipe")
+    sender.join()
+    with tempfile.TemporaryFile(dir=tmp_path) as nameless:
+        save(ref, f"/proc/self/fd/{nameless.fileno()}")
+        np.testing.assert_array_equal(load(nameless).get(), array)
+    assert os.listdir(tmp_path) == ["pipe"]
+
+
+def test_a_shared_array_that_changes_during_the_save_gives_a_sound_file():
+    out = pyobjstore.SharedArray(LARGE)
+
+    class Meddling(io.BytesIO):
+        def write(self, data):
+            out.array += 1
+            return super().write(data)
+
+    save(pyobjstore.put(out), stream := Meddling())
+    assert load(io.BytesIO(stream.getvalue())).get()[-1] > 0
 
 
 COUNTS = st.integers(0, 3) | st.integers(0, 2**64 - 1)
 
 
 @settings(max_examples=300)
-@given(COUNTS, st.lists(st.tuples(COUNTS, COUNTS, st.integers(0, 255), st.binary(max_size=20)), max_size=3))
-def test_nonsense_with_right_checksums_gives_a_ref_or_a_clear_error(count, records):
-    sections = [b"\x89POS\r\n\x1a\n" + struct.pack("<IQ", 1, count)]
+@given(
+    st.integers(1, 2),
+    COUNTS,
+    st.lists(st.tuples(COUNTS, COUNTS, st.integers(0, 255), st.binary(max_size=20)), max_size=3),
+)
+def test_nonsense_with_right_checksums_gives_a_ref_or_a_clear_error(version, count, records):
+    sections = [b"\x89POS\r\n\x1a\n" + struct.pack("<IQ", version, count)]
     for nbytes, children, flags, body in records:
         sections += [struct.pack("<QQB", nbytes, children, flags), body]
     with pyobjstore.Store(capacity="4MiB") as store:
         try:
-            assert load(io.BytesIO(with_checksums(sections)), store=store).exists()
+            assert load(io.BytesIO(with_checksums(version, sections)), store=store).exists()
         except (StoreError, pyobjstore.StoreFullError):
             assert store.stats().objects == 0
 
@@ -135,8 +224,8 @@ def test_a_foreign_or_newer_file_is_refused_by_name(tmp_path):
     with pytest.raises(StoreError, match=r"array\.npy' was not written by pyobjstore\.save"):
         load(tmp_path / "array.npy")
     data = saved(pyobjstore.put(1))
-    with pytest.raises(StoreError, match=r"version 2.*upgrade"):
-        load(io.BytesIO(data[:8] + b"\2" + data[9:]))
+    with pytest.raises(StoreError, match=r"version 3.*upgrade"):
+        load(io.BytesIO(data[:8] + b"\3" + data[9:]))
 
 
 def test_a_failed_save_keeps_the_old_file(tmp_path):
