@@ -1,4 +1,4 @@
-"""pyarrow arrays, buffers, tensors and streams. Tables, batches and chunked arrays pickle as arrays.
+"""pyarrow arrays, buffers, tensors and streams. Tables, batches and chunked arrays go as arrays.
 
 pyarrow pickles a slice with all of its parent's buffers. Here an array is cut down to its own rows, one
 level at a time: its children are slices again, and come back through the same reducer.
@@ -24,6 +24,8 @@ _OFFSET_TYPES = {
     **dict.fromkeys((pa.large_string().id, pa.large_binary().id, pa.lib.Type_LARGE_LIST), np.int64),
 }
 _BYTE_VIEWS = (pa.string_view().id, pa.binary_view().id)
+_LIST_VIEWS = (pa.lib.Type_LIST_VIEW, pa.lib.Type_LARGE_LIST_VIEW)
+_UNIONS = (pa.lib.Type_SPARSE_UNION, pa.lib.Type_DENSE_UNION)
 
 
 def find_reducer(cls: type) -> Reducer | None:
@@ -50,10 +52,19 @@ def find_reducer(cls: type) -> Reducer | None:
 
 
 def _reduce_table(_builder: FrameBuilder, table: Any) -> Any:
-    if table.num_columns:
+    schema = table.schema
+    if not table.num_columns:
+        # pyarrow would count the rows by the columns, and find none.
+        return load_bare_rows, (type(table), table.num_rows, schema.metadata)
+    if type(table) is not pa.Table or not all(map(_is_implied_by_its_column, schema)):
         return NotImplemented
-    # pyarrow would count the rows by the columns, and find none.
-    return load_bare_rows, (type(table), table.num_rows, table.schema.metadata)
+    # Fields and chunked arrays take longer to pickle than the arrays themselves.
+    columns = [column.chunk(0) if column.num_chunks == 1 else column for column in table.columns]
+    return pa.table, (columns, schema.names, None, schema.metadata)
+
+
+def _is_implied_by_its_column(field: Any) -> bool:
+    return field.nullable and field.metadata is None and type(field.type) is pa.DataType
 
 
 def load_bare_rows(cls: Any, count: int, metadata: Any) -> Any:
@@ -75,44 +86,45 @@ def _reduce_buffer(builder: FrameBuilder, buffer: Any) -> Reduction:
 
 
 def _reduce_array(builder: FrameBuilder, array: Any) -> Any:
-    kind = array.type
+    kind, length = array.type, len(array)
+    kind_id = kind.id
     if isinstance(kind, pa.BaseExtensionType):
         return pa.ExtensionArray.from_storage, (kind, array.storage)
-    if types.is_dictionary(kind):
+    if kind_id == pa.lib.Type_DICTIONARY:
         return load_dictionary, (kind, array.indices, _one_per_dictionary(builder, array.dictionary))
-    if types.is_null(kind):
-        return pa.nulls, (len(array),)
-    if not len(array):
+    if kind_id == pa.lib.Type_NA:
+        return pa.nulls, (length,)
+    if not length:
         return pa.nulls, (0, kind)
-    if types.is_run_end_encoded(kind):
+    if kind_id == pa.lib.Type_RUN_END_ENCODED:
         return _reduce_runs(array)
-    if types.is_union(kind):
+    if kind_id in _UNIONS:
         return _reduce_union(builder, array)
 
     buffers = array.buffers()
-    start, length, null_count = array.offset, len(array), array.null_count
+    start, null_count = array.offset, array.null_count
     spans = [_add_bits(builder, buffers[0], start, length) if null_count else None]
     children = None
-    if kind.id in _OFFSET_TYPES:
-        offsets = _items(buffers[1], _OFFSET_TYPES[kind.id], start, length + 1)
+    if kind_id in _OFFSET_TYPES:
+        offsets = _items(buffers[1], _OFFSET_TYPES[kind_id], start, length + 1)
         first, count = int(offsets[0]), int(offsets[-1] - offsets[0])
         spans.append(_add_shifted(builder, offsets, first))
         if kind.num_fields:
             children = [array.values.slice(first, count)]
         else:
             spans.append(_add(builder, buffers[2].slice(first, count)) if count else (0, 0))
-    elif kind.id in _BYTE_VIEWS:
+    elif kind_id in _BYTE_VIEWS:
         views, data = arrow_views.add_byte_views(builder, array)
         spans += [views, *(_add(builder, buffer) for buffer in data)]
-    elif types.is_struct(kind):
+    elif kind_id == pa.lib.Type_STRUCT:
         children = [array.field(index) for index in range(kind.num_fields)]
-    elif types.is_fixed_size_list(kind):
+    elif kind_id == pa.lib.Type_FIXED_SIZE_LIST:
         children = [array.values.slice(start * kind.list_size, length * kind.list_size)]
-    elif types.is_list_view(kind) or types.is_large_list_view(kind):
+    elif kind_id in _LIST_VIEWS:
         offsets, sizes, values = arrow_views.trim_list_views(array)
         spans += [_add_shifted(builder, offsets, 0), _add_shifted(builder, sizes, 0)]
         children = [values]
-    elif types.is_boolean(kind):
+    elif kind_id == pa.lib.Type_BOOL:
         spans.append(_add_bits(builder, buffers[1], start, length))
     else:
         width = kind.bit_width // 8

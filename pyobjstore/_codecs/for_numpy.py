@@ -17,6 +17,8 @@ from pyobjstore._codecs.gather import add_array
 _DATA_AREA = Call(reader.data_area)
 # numpy's own dtypes whose items are just their bytes. "V" covers records and most add-on dtypes.
 _FLAT_KINDS = "biufcSUMmV"
+# By id, as equal dtypes can differ in their metadata. A name is far quicker to pickle than a dtype.
+DTYPE_NAMES = {id(dtype): dtype.str for dtype in map(np.dtype, "?bBhHiIlLefdFD")}
 # A fetched memmap is not backed by its file, and must not claim to be.
 _NO_FILE = dict.fromkeys(["_mmap", "filename", "offset", "mode"])
 
@@ -37,9 +39,11 @@ def find_reducer(cls: type) -> Reducer | None:
 
 
 def _reduce_array(builder: FrameBuilder, array: NDArray[Any]) -> Any:
-    dtype = array.dtype
-    if dtype.hasobject or dtype.kind not in _FLAT_KINDS or not dtype.itemsize:
-        return NotImplemented
+    dtype: Any = DTYPE_NAMES.get(id(array.dtype))
+    if dtype is None:
+        dtype = array.dtype
+        if dtype.hasobject or dtype.kind not in _FLAT_KINDS or not dtype.itemsize:
+            return NotImplemented
     if array.flags.c_contiguous:
         return np.ndarray, (array.shape, dtype, _DATA_AREA, builder.add_buffer(array, array.nbytes))
 
@@ -48,7 +52,7 @@ def _reduce_array(builder: FrameBuilder, array: NDArray[Any]) -> Any:
     if all(array.strides):
         axes.sort(key=lambda axis: -abs(array.strides[axis]))
     offset = add_array(builder, array.transpose(axes))
-    strides, step = [0] * array.ndim, dtype.itemsize
+    strides, step = [0] * array.ndim, array.itemsize
     for axis in reversed(axes):
         strides[axis] = step
         step *= array.shape[axis]

@@ -13,6 +13,10 @@ from pyobjstore._codecs.builder import FrameBuilder, Reducer
 _MIN_CHUNK_BYTES = 32 << 10
 # polars exports these in forms of its own, which pyarrow cannot hold.
 _NOT_ARROW = ("Object", "Int128", "UInt128", "Unknown")
+_NUMBERS = {getattr(pl, f"{kind}{bits}") for kind in ("Int", "UInt") for bits in (8, 16, 32, 64)} | {
+    pl.Float32,
+    pl.Float64,
+}
 
 
 def find_reducer(cls: type) -> Reducer | None:
@@ -31,16 +35,24 @@ def _reduce_frame(_builder: FrameBuilder, frame: Any) -> Any:
 
 
 def _reduce_series(_builder: FrameBuilder, series: Any) -> Any:
-    if series.dtype == pl.Object:
+    dtype, flags = series.dtype, series.flags
+    if (
+        type(dtype) in _NUMBERS
+        and series.n_chunks() == 1
+        and not (series.null_count() or any(flags.values()))
+    ):
+        # As numpy sees it, which is several times quicker to describe than an Arrow table.
+        numbers = series.to_numpy()
+        return NotImplemented if numbers.nbytes <= _MIN_CHUNK_BYTES else (pl.Series, (series.name, numbers))
+    if type(dtype) is pl.Object:
         return load_objects, (series.name, series.to_list())
-    if not _fits_arrow(series.dtype) or _is_better_copied(series, series.n_chunks(), [series.dtype]):
+    if not _fits_arrow(dtype) or _is_better_copied(series, series.n_chunks(), [dtype]):
         return NotImplemented
-    if isinstance(series.dtype, pl.Enum) and hasattr(series.cat, "to"):
+    if isinstance(dtype, pl.Enum) and hasattr(series.cat, "to"):
         # From Arrow, polars would translate every code.
-        return load_enum, (series.to_physical(), series.dtype)
+        return load_enum, (series.to_physical(), dtype)
     # A table and not an array: polars keeps categories in the metadata of the field.
     tables = [pa.table(chunk.to_frame()) for chunk in series.get_chunks()]
-    flags = series.flags
     return load_series, (tables, series.name, flags["SORTED_ASC"], flags["SORTED_DESC"])
 
 

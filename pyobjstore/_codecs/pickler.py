@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import copyreg
+import sys
+from collections import OrderedDict
 from collections.abc import Callable
 from types import CodeType, FunctionType
 from typing import Any, TypeVar
@@ -13,6 +16,7 @@ from pyobjstore import _lazy
 from pyobjstore._codecs import reader
 from pyobjstore._codecs.builder import Call, FrameBuilder, Reducer, Reduction
 from pyobjstore._codecs.classes import spare_original
+from pyobjstore._codecs.for_functools import spare_dispatch_cache
 from pyobjstore._frames import Handle
 from pyobjstore.errors import InvalidArgumentError
 
@@ -53,8 +57,10 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         if reducer is None:
             return NotImplemented
         if reducer is _reduce_code:
+            if _goes_by_name(obj):
+                return NotImplemented
             reduction = super().reducer_override(obj)
-            return reduction if type(obj) is FunctionType else spare_original(obj, reduction)
+            return (spare_dispatch_cache if type(obj) is FunctionType else spare_original)(obj, reduction)
         return reducer(self.builder, obj)
 
 
@@ -76,6 +82,18 @@ def register_type(
     _reducers.clear()
 
 
+def _goes_by_name(definition: Any) -> bool:
+    """A quick answer for the usual function or class. False leaves the question to cloudpickle."""
+    name = getattr(definition, "__module__", None)
+    if type(name) is not str or name == "__main__" or cloudpickle.list_registry_pickle_by_value():
+        return False
+    if name not in sys.modules and name.partition(".")[0] in _CODECS:
+        # numpy imports numpy.rec only on demand. Until then cloudpickle would send a copy of recarray.
+        with contextlib.suppress(ImportError):
+            _lazy.module(name)
+    return getattr(sys.modules.get(name), definition.__qualname__, None) is definition
+
+
 def _is_stored_directly(cls: type) -> bool:
     return issubclass(cls, Handle) or (cls.__module__, cls.__name__) == ("numpy", "ndarray")
 
@@ -94,6 +112,8 @@ def _find_reducer(cls: type) -> Reducer | None:
         return _codec_reducer("numpy", cls)
     if cls in copyreg.dispatch_table:
         return None
+    if cls is OrderedDict:
+        return _reduce_ordered_dict
     if reduce := cloudpickle.Pickler.dispatch_table.get(cls):
         return lambda _builder, obj: reduce(obj)
     for base in cls.__mro__:
@@ -116,6 +136,11 @@ def _reduce_handle(builder: FrameBuilder, ref: Handle) -> Reduction:
 def _reduce_code(_builder: FrameBuilder, _obj: Any) -> Any:
     """Marks functions and classes, which are cloudpickle's business."""
     return NotImplemented
+
+
+def _reduce_ordered_dict(_builder: FrameBuilder, mapping: OrderedDict[Any, Any]) -> Reduction:
+    # Its own reduction searches the class for slots every time, and a torch module has a dozen of them.
+    return OrderedDict, (), vars(mapping) or None, None, iter(mapping.items())
 
 
 def _reduce_bytecode(_builder: FrameBuilder, code: CodeType) -> Reduction:

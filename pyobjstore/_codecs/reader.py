@@ -2,16 +2,21 @@
 
 from __future__ import annotations
 
+import functools
 import pickle
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextvars import ContextVar
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from pyobjstore._frames import KIND_ARRAY, KIND_PICKLE, align, read_array, unpack_head
+from pyobjstore._frames import ALIGNMENT, KIND_ARRAY, KIND_PICKLE, align, head_size, read_array, unpack_head
 from pyobjstore.errors import StoreError
+
+# Where the pickle starts and ends, where the data area does, the number of Refs, the spans and the plans.
+_Layout = tuple[int, int, int, int, int, Sequence[int], dict[str, Any]]
+_BYTE = np.dtype(np.uint8)
 
 
 class Loading:
@@ -33,7 +38,7 @@ loading: ContextVar[Loading] = ContextVar("pyobjstore.loading")
 def data_area() -> NDArray[np.uint8]:
     """The frame's data area, as the array that numpy values are views of. It keeps the frame alive."""
     frame = loading.get()
-    return np.frombuffer(frame.data.toreadonly() if frame.readonly else frame.data, np.uint8)
+    return np.frombuffer(frame.data.toreadonly() if frame.readonly else frame.data, _BYTE)
 
 
 def data_slice(offset: int, nbytes: int) -> memoryview:
@@ -45,28 +50,30 @@ def ref_at(index: int) -> Any:
     return loading.get().refs[index]
 
 
-def deserialize(frame: Any, refs: Sequence[Any] = (), *, readonly: bool = False) -> Any:
+def deserialize(
+    frame: Any, refs: Sequence[Any] | Callable[[], Sequence[Any]] = (), *, readonly: bool = False
+) -> Any:
     """Return the value in `frame`. Its large buffers are views of the frame, and keep it alive.
 
-    `refs` are the Refs that the frame names by index. Like any unpickling, this can run code.
+    `refs` are the Refs that the frame names by index, or a function that is called for them if it names
+    any. Like any unpickling, this can run code.
     """
     frame = memoryview(frame)
-    kind, header, start = unpack_head(frame)
-    if kind == KIND_ARRAY:
+    layout = _short_layout(frame[:ALIGNMENT].tobytes()) or _layout(frame)
+    if layout is None:
         array = read_array(frame)
         if readonly:
             array.flags.writeable = False
         return array
-    if kind != KIND_PICKLE:
-        raise _newer_kind(kind)
 
-    stream_nbytes, data_nbytes, ref_count, spans, plans, _ = _check_header(header)
-    data_start = align(start + stream_nbytes)
-    if data_start + data_nbytes > len(frame):
-        raise StoreError(f"this object is truncated: {len(frame)} of {data_start + data_nbytes} bytes")
+    start, end, data_start, data_end, ref_count, spans, plans = layout
+    if data_end > len(frame):
+        raise StoreError(f"this object is truncated: {len(frame)} of {data_end} bytes")
+    if callable(refs):
+        refs = refs() if ref_count else ()
     if ref_count > len(refs):
         raise StoreError(f"this object holds {ref_count} Refs, but only {len(refs)} came with it")
-    data = frame[data_start : data_start + data_nbytes]
+    data = frame[data_start:data_end]
     buffers = None
     if spans:
         source = data.toreadonly() if readonly else data
@@ -74,7 +81,7 @@ def deserialize(frame: Any, refs: Sequence[Any] = (), *, readonly: bool = False)
 
     token = loading.set(Loading(data, refs, plans, readonly))
     try:
-        return pickle.loads(frame[start : start + stream_nbytes], buffers=buffers)
+        return pickle.loads(frame[start:end], buffers=buffers)
     except (pickle.UnpicklingError, EOFError) as error:
         raise StoreError(f"this object's pickle is damaged: {error}") from error
     finally:
@@ -94,6 +101,24 @@ def describe(frame: Any) -> str:
         return f"{np.dtype(dtype) if isinstance(dtype, str) else 'record'}{list(shape)}"
     except (TypeError, ValueError, SyntaxError) as error:
         raise StoreError(f"this array's header is damaged: {error}") from error
+
+
+def _layout(frame: bytes | memoryview) -> _Layout | None:
+    """None for an array."""
+    kind, header, start = unpack_head(frame)
+    if kind == KIND_ARRAY:
+        return None
+    if kind != KIND_PICKLE:
+        raise _newer_kind(kind)
+    stream_nbytes, data_nbytes, ref_count, spans, plans, _ = _check_header(header)
+    data_start = align(start + stream_nbytes)
+    return start, start + stream_nbytes, data_start, data_start + data_nbytes, ref_count, spans, plans
+
+
+@functools.lru_cache(maxsize=1024)
+def _short_layout(start: bytes) -> _Layout | None:
+    """The layout, if the start of a frame holds its whole head. Most do, and many are alike."""
+    return _layout(start) if head_size(start) <= len(start) else None
 
 
 def _newer_kind(kind: int) -> StoreError:

@@ -3,20 +3,36 @@
 from __future__ import annotations
 
 import ctypes
+import functools
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from pyobjstore._codecs.builder import PADDING, FrameBuilder
+from pyobjstore._codecs.for_numpy import DTYPE_NAMES
 from pyobjstore._codecs.gather import add_array
 from pyobjstore._codecs.pickler import Pickler
-from pyobjstore._frames import ALIGNMENT, KIND_PICKLE, FrameWriter, array_head, is_plain_array, pack_head
+from pyobjstore._frames import (
+    ALIGNMENT,
+    KIND_PICKLE,
+    FrameWriter,
+    array_head,
+    is_plain_array,
+    pack_head,
+    remember,
+)
 from pyobjstore.errors import Error, SerializationError
 
 # From here a call of memcmp, which copies nothing and releases the GIL, pays.
 _MEMCMP_BYTES = 1 << 16
 _libc = ctypes.CDLL(None)
+
+_BATCH_TYPES = (list, tuple, dict)
+_MAX_BATCH_ARRAYS = 32
+_MAX_BATCH_PREFIX_BYTES = 2048
+# By a batch's type, keys, dtypes and shapes: all of its frame that comes before the data area.
+_batch_prefixes: dict[tuple[Any, ...], bytes] = {}
 
 
 class Serialized:
@@ -32,10 +48,14 @@ class Serialized:
         self.nbytes: int = self._data_start + builder.data_nbytes
         self.refs: list[Any] = list(builder.refs)
 
+    def buffers(self) -> list[Any] | None:
+        """The frame as contiguous buffers, back to back. None if a part exists only once it is written."""
+        return None if self._builder.fills else self._prefix + self._builder.buffers
+
     def tobytes(self) -> bytes:
         """The whole frame, copied."""
-        if not self._builder.fills:
-            return b"".join(self._prefix + self._builder.buffers)
+        if buffers := self.buffers():
+            return b"".join(buffers)
         frame = np.empty(self.nbytes, np.uint8)
         for offset, buffer in zip(*self._pieces(), strict=True):
             piece = np.frombuffer(buffer, np.uint8)
@@ -94,9 +114,45 @@ def serialize(
     own; without it, a stream is read into memory.
     """
     builder = FrameBuilder(put)
-    if pickler is None and is_plain_array(obj):
-        return _array_frame(builder, obj)
-    dumper = (pickler or Pickler)(builder, 5, builder.add_pickle_buffer)
+    if pickler is None:
+        if type(obj) in _BATCH_TYPES and (serialized := _batch_frame(builder, obj)):
+            return serialized
+        if is_plain_array(obj):
+            return _array_frame(builder, obj)
+    return _pickle(builder, obj, pickler or Pickler)
+
+
+def _batch_frame(builder: FrameBuilder, batch: Any) -> Serialized | None:
+    """For a list, tuple or dict of a few dense arrays: its pickle is that of the last one of its form."""
+    if len(batch) > _MAX_BATCH_ARRAYS:
+        return None
+    kind = type(batch)
+    batch = kind(batch)  # another thread may change the original
+    arrays = batch.values() if kind is dict else batch
+    facts: list[Any] = [kind]
+    for array in arrays:
+        if type(array) is not np.ndarray or not array.flags.c_contiguous:
+            return None
+        facts += DTYPE_NAMES.get(id(array.dtype)), array.shape
+    if None in facts or len(set(map(id, arrays))) < len(arrays):
+        return None
+    if kind is dict:
+        if set(map(type, batch)) != {str}:  # keys of other types can be equal and not the same
+            return None
+        facts += batch
+    form = tuple(facts)
+    if prefix := _batch_prefixes.get(form):
+        for array in arrays:
+            builder.add_buffer(array, array.nbytes)
+        return Serialized([prefix], builder)
+    serialized = _pickle(builder, batch, Pickler)
+    if serialized._data_start <= _MAX_BATCH_PREFIX_BYTES:
+        remember(_batch_prefixes, form, b"".join(serialized._prefix))
+    return serialized
+
+
+def _pickle(builder: FrameBuilder, obj: Any, pickler: Callable[..., Pickler]) -> Serialized:
+    dumper = pickler(builder, 5, builder.add_pickle_buffer)
     dumper.builder = builder
     try:
         dumper.dump(obj)
@@ -120,11 +176,29 @@ def serialize(
 def _pickle_frame(builder: FrameBuilder, cls: type) -> Serialized:
     plans = {name: plan(builder) for name, plan in builder.planners.items()} if builder.planners else {}
     stream_nbytes = sum(map(len, builder.stream))
-    package = str(cls.__module__).partition(".")[0]
-    type_name = cls.__name__ if package in ("builtins", "__main__") else f"{package}.{cls.__name__}"
-    header = [stream_nbytes, builder.data_nbytes, len(builder.refs), builder.pickle_buffers, plans, type_name]
-    padding = PADDING[-stream_nbytes % ALIGNMENT]
-    return Serialized([pack_head(KIND_PICKLE, header), *builder.stream, padding], builder)
+    facts = stream_nbytes, builder.data_nbytes, len(builder.refs), str(cls.__module__), cls.__name__
+    if plans or builder.pickle_buffers:
+        head = _head(*facts, builder.pickle_buffers, plans)
+    else:
+        head = _usual_head(*facts)
+    return Serialized([head, *builder.stream, PADDING[-stream_nbytes % ALIGNMENT]], builder)
+
+
+def _head(
+    stream_nbytes: int,
+    data_nbytes: int,
+    ref_count: int,
+    module: str,
+    name: str,
+    spans: Any = (),
+    plans: Any = None,
+) -> bytes:
+    package = module.partition(".")[0]
+    type_name = name if package in ("builtins", "__main__") else f"{package}.{name}"
+    return pack_head(KIND_PICKLE, [stream_nbytes, data_nbytes, ref_count, spans, plans or {}, type_name])
+
+
+_usual_head = functools.lru_cache(maxsize=1024)(_head)
 
 
 def _array_frame(builder: FrameBuilder, array: Any) -> Serialized:

@@ -152,6 +152,16 @@ def test_batches_and_chunked_arrays_keep_their_chunks(table):
     assert_same(round_trip(pa.chunked_array([], pa.string())), pa.chunked_array([], pa.string()))
 
 
+@pytest.mark.parametrize("options", [{}, {"nullable": False}, {"metadata": {"unit": "m"}}])
+@pytest.mark.parametrize("chunks", [[], [[]], [[1]], [[1], [2]]])
+def test_a_flat_table_keeps_its_fields_and_chunks(options, chunks):
+    schema = pa.schema([pa.field("n", pa.int8(), **options)] * 2, {"source": "test"})
+    original = pa.table([pa.chunked_array(chunks, pa.int8())] * 2, schema=schema)
+    result = round_trip(original)
+    assert result.equals(original, check_metadata=True)
+    assert [chunk.to_pylist() for chunk in result.column(1).chunks] == chunks
+
+
 def test_a_dictionary_that_chunks_share_is_stored_once():
     encoded = pa.array([f"word {row}" for row in range(20_000)]).dictionary_encode()
     chunked = pa.chunked_array([encoded[start : start + 200] for start in range(0, 20_000, 200)])

@@ -140,6 +140,17 @@ def test_polars_types_that_cannot_be_shared_round_trip(pl):
     assert_same_polars(round_trip(pl.DataFrame()), pl.DataFrame())
 
 
+@pytest.mark.parametrize("dtype", ["i1", "u2", "i4", "u8", "f4", "f8"])
+@pytest.mark.parametrize("readonly", [False, True])
+def test_polars_numbers_keep_their_type_and_are_shared(pl, dtype, readonly):
+    numbers = np.arange(4 * ROWS).astype(dtype)
+    numbers[1] = np.nan if dtype[0] == "f" else 0
+    original = pl.Series("n", numbers)[1:]
+    result = round_trip(original, readonly=readonly)
+    assert result.equals(original, check_dtypes=True, check_names=True)
+    assert is_shared(result.to_numpy())
+
+
 def test_a_fetched_polars_series_can_be_changed_privately(pl):
     ref = pyobjstore.put(pl.Series("n", NUMBERS))
     result = ref.get()

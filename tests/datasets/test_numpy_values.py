@@ -1,6 +1,7 @@
 import array
 import ctypes
 import dataclasses
+import io
 import tracemalloc
 
 import numpy as np
@@ -11,6 +12,7 @@ from hypothesis.extra import numpy as hnp
 
 import pyobjstore
 from tests.datasets.helpers import LARGE, is_shared, round_trip, store_mapping_of
+from tests.support import run_script
 
 DTYPES = st.one_of(
     hnp.scalar_dtypes(),
@@ -257,3 +259,26 @@ def test_a_subclass_is_never_shown_a_plain_array_as_its_parent(dtype, rows):
         if rows > 2 and dtype != "O":
             assert is_shared(result)
             assert not round_trip(value, readonly=True).flags.writeable
+
+
+def test_a_class_whose_module_numpy_has_not_imported_yet_arrives_as_itself():
+    code = """
+        import sys, numpy as np, pyobjstore
+        pyobjstore.save(pyobjstore.put(np.ones(2, "i4,f4").view(np.recarray)), sys.stdout.buffer)
+    """
+    assert type(pyobjstore.load(io.BytesIO(run_script(code, text=False))).get()) is np.recarray
+
+
+def test_batches_that_differ_in_any_way_are_not_mistaken_for_each_other():
+    x, y = np.arange(6).reshape(2, 3), np.arange(6, 12).reshape(2, 3)
+    tagged = x.astype(np.dtype("i8", metadata={"unit": "m"}))
+    pairs = [(x, y), (y, x), (x, x), (x, y.reshape(3, 2)), (x, y.view("f8")), (x, y.astype(">i8"))]
+    pairs += [(x, y.T.copy().T), (x, tagged), (x, y.view(WithUnit)), (x[:0], y), (x, y[0, 0, ...]), ()]
+    keys = ["ab", "ba", (1, 0), (True, False)]
+    for pair in pairs * 2:
+        for batch in (pair, list(pair), *(dict(zip(names, pair, strict=False)) for names in keys)):
+            result = round_trip(batch)
+            assert repr(result) == repr(batch)
+            arrays = list(result.values() if type(batch) is dict else result)
+            assert [each.dtype.metadata for each in arrays] == [each.dtype.metadata for each in pair]
+            assert len(set(map(id, arrays))) == len(set(map(id, pair)))

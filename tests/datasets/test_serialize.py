@@ -1,9 +1,12 @@
+import collections
 import copyreg
 import functools
 import io
 import pickle
+import sys
 import threading
 
+import cloudpickle
 import msgpack
 import numpy as np
 import pytest
@@ -64,6 +67,26 @@ def test_a_get_leaves_the_callers_own_class_as_it_is():
         print(type(ref.get()) is Model, Model.version, Model().predict())
     """
     assert run_script(code) == "True 2 2\n"
+
+
+def test_a_module_that_cloudpickle_was_told_to_send_by_value_is():
+    cloudpickle.register_pickle_by_value(sys.modules[__name__])
+    try:
+        assert (
+            round_trip(test_large_bytes_text_and_cycles_round_trip)
+            is not test_large_bytes_text_and_cycles_round_trip
+        )
+    finally:
+        cloudpickle.unregister_pickle_by_value(sys.modules[__name__])
+
+
+def test_an_ordered_dict_keeps_its_order_attributes_and_cycles():
+    value = collections.OrderedDict(a=1, b=2)
+    value["self"], value.note = value, "kept"
+    value.move_to_end("a")
+    result = round_trip(value)
+    assert (type(result), list(result), result.note) == (type(value), ["b", "self", "a"], "kept")
+    assert result["self"] is result
 
 
 def test_describe_names_the_type_without_loading_the_value():
