@@ -1,11 +1,18 @@
 """Many trials of one trainable on shared data, with searches, checkpoints, records and resume.
 
-_run.py assembles:   _searches, _optuna, _population   where configs come from
-                     _driver, _crew, _generations      the loop, its workers, a Population's meetings
-                     _engine: _local or _ray           where workers run
-                     _keeper: _records, _checkpoints, _sync, _progress
-In a worker:         _worker, _session, _output
-Afterwards:          _reading, _results, _trial, _tables
+    the process that calls run()                                     a worker
+    configs --> _searches.py --> _driver/ <--> _engines/ <-- _messages.py --> _worker/ --> your trainable
+                _optuna.py          |          local or Ray                                    |
+                _population.py      v                       <-- _session.py: report() <--------'
+                                 _folder/: records, checkpoints, mirror
+                                    |
+                                    v
+    load():     _reading.py --> _results.py, _trial.py, _tables.py
+
+Start with _run.py, which checks its _arguments.py and puts these parts together. _configs.py packs configs
+for workers and the disk, and _values.py turns metrics into JSON data.
+
+Users' stored pickles name the modules that define the public names, and _configs.py: these never move.
 """
 
 import importlib
@@ -18,6 +25,7 @@ from pyobjstore.trials._errors import (
     NoBestTrialError,
     TrialError,
 )
+from pyobjstore.trials._folder.layout import DEFAULT_PARENT
 from pyobjstore.trials._session import CurrentTrial, current, last_checkpoint, report
 
 if TYPE_CHECKING:
@@ -40,6 +48,7 @@ _LAZY = {
 }
 
 __all__ = [
+    "DEFAULT_PARENT",
     "CurrentTrial",
     "ExperimentError",
     "ExperimentExistsError",

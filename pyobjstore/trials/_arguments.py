@@ -10,7 +10,7 @@ import numbers
 from collections.abc import Mapping
 from typing import Any
 
-from pyobjstore import InvalidArgumentError
+from pyobjstore import InvalidArgumentError, SharedFunction
 from pyobjstore.trials._values import plain
 
 
@@ -48,6 +48,8 @@ def stop_bounds(stop: Any) -> dict[str, float]:
 
 def check_trainable(trainable: Any, params: dict[str, Any]) -> None:
     """A mistake here would otherwise fail every trial, one after the other."""
+    if isinstance(trainable, SharedFunction):
+        trainable = trainable.load()  # it may be a class
     if not callable(trainable) or inspect.iscoroutinefunction(trainable):
         raise InvalidArgumentError(
             "The trainable must be a function that is not async, a class or a registered name, "

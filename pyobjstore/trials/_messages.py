@@ -11,9 +11,19 @@ Ended                      -->                       the worker is idle again
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 from pyobjstore import Ref
+
+
+class Channel(Protocol):
+    """A worker's line to the driver. The worker never makes two sends, or two receives, at once."""
+
+    def send(self, message: Any) -> None:
+        """Should not wait for the driver to read it, unless many are unread."""
+
+    def receive(self) -> Any:
+        """Waits for the next message. Raises EOFError once the worker is dismissed."""
 
 
 class Ready(NamedTuple):
@@ -72,8 +82,3 @@ class Recipe(NamedTuple):
     judged: bool  # every report waits for a verdict
     checkpoint_every: int
     interval: int  # of a Population, else 0
-
-
-def refs_in(message: object) -> list[Ref[Any]]:
-    """The Refs of a message from a worker."""
-    return [message.checkpoint] if isinstance(message, Report) and message.checkpoint is not None else []

@@ -7,10 +7,10 @@ import json
 import os
 from typing import Any
 
-from pyobjstore.trials import _layout
 from pyobjstore.trials._configs import SavedConfig
 from pyobjstore.trials._errors import ExperimentError, ExperimentNotFoundError
-from pyobjstore.trials._jsonl import read_lines
+from pyobjstore.trials._folder import layout
+from pyobjstore.trials._folder.jsonl import read_lines
 from pyobjstore.trials._results import Results
 from pyobjstore.trials._trial import FINISHED, Trial
 
@@ -19,7 +19,7 @@ def load(directory: str | os.PathLike[str]) -> Results:
     """The experiment in a folder, as it is now. Nothing is unpickled until a config or checkpoint is used."""
     folder = absolute(directory)
     manifest = read_manifest(folder)
-    running = _layout.is_running(folder)  # before the events, lest a run that ends meanwhile look killed
+    running = layout.is_running(folder)  # before the events, lest a run that ends meanwhile look killed
     trials = read_trials(folder)
     for trial in trials:
         if trial.status not in FINISHED and not running:
@@ -32,16 +32,16 @@ def absolute(directory: str | os.PathLike[str]) -> str:
 
 
 def read_manifest(directory: str) -> dict[str, Any]:
-    path = f"{directory}/{_layout.MANIFEST}"
+    path = f"{directory}/{layout.MANIFEST}"
     try:
         with open(path, "rb") as file:
             manifest: dict[str, Any] = json.load(file)
-        if manifest["format"] != _layout.FORMAT:
+        if manifest["format"] != layout.FORMAT:
             raise ValueError(f"its format is {manifest['format']!r}")
-        is_newer = manifest["version"] > _layout.VERSION
+        is_newer = manifest["version"] > layout.VERSION
     except (FileNotFoundError, NotADirectoryError):
         raise ExperimentNotFoundError(
-            f"{directory} holds no experiment: it has no {_layout.MANIFEST}. "
+            f"{directory} holds no experiment: it has no {layout.MANIFEST}. "
             "Give the folder that trials.run named."
         ) from None
     except (OSError, ValueError, LookupError, TypeError) as error:
@@ -49,7 +49,7 @@ def read_manifest(directory: str) -> dict[str, Any]:
     if is_newer:
         raise ExperimentError(
             f"{directory} is in format version {manifest['version']}, and this pyobjstore reads up to "
-            f"version {_layout.VERSION}. Upgrade pyobjstore."
+            f"version {layout.VERSION}. Upgrade pyobjstore."
         )
     return manifest
 
@@ -69,7 +69,7 @@ def read_trials(directory: str) -> list[Trial]:
             trials[number] = Trial(directory, number)
         _apply(event, trials[number], directory)
 
-    read_lines(f"{directory}/{_layout.EVENTS}", apply)
+    read_lines(f"{directory}/{layout.EVENTS}", apply)
     return list(trials.values())
 
 
@@ -82,7 +82,7 @@ def _apply(event: dict[str, Any], trial: Trial, directory: str) -> None:
         if "donor" in event:
             trial.donors.append((event["step"], event["donor"]))
         if "pickle" in event:
-            paths = [f"{directory}/{_layout.OBJECTS}/{os.path.basename(name)}" for name in event["objects"]]
+            paths = [f"{directory}/{layout.OBJECTS}/{os.path.basename(name)}" for name in event["objects"]]
             trial._config = SavedConfig(base64.b64decode(event["pickle"]), paths)
     elif kind == "started":
         trial.status, trial.attempts = "running", event["attempt"]

@@ -6,7 +6,7 @@ import heapq
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Literal, overload
+from typing import TYPE_CHECKING, Any, Literal, overload
 
 from pyobjstore import InvalidArgumentError
 from pyobjstore.text import printable
@@ -119,14 +119,15 @@ class Results(Sequence[Trial]):
                     ranked.append((min(costs), trial.number, trial))
         return [trial for *_, trial in heapq.nsmallest(count, ranked)]
 
+    def rows(self, *, history: bool = False) -> list[dict[str, Any]]:
+        """A flat dict for each trial, with its config and last report. With `history`, for each report."""
+        if history:
+            return [_tables.report_row(record, trial.number) for trial in self for record in trial.records]
+        return [_tables.trial_row(trial) for trial in self]
+
     def to_arrow(self, *, history: bool = False) -> pyarrow.Table:
-        """A row for each trial, with its config and last report. With `history`, a row for each report."""
-        if not history:
-            return _tables.to_arrow([_tables.trial_row(trial) for trial in self], _tables.TRIAL_COLUMNS)
-        return _tables.to_arrow(
-            [_tables.report_row(record, trial.number) for trial in self for record in trial.records],
-            ["trial"],
-        )
+        """`rows` as a table. A column of mixed types becomes text."""
+        return _tables.to_arrow(self.rows(history=history), ["trial"] if history else _tables.TRIAL_COLUMNS)
 
     def _why_no_best(self, metric: str) -> str:
         message = f"No trial has a usable value of {metric!r}, among {describe_counts(self.counts)}."

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import importlib
 import os
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Literal
@@ -11,27 +10,27 @@ from typing import Any, Literal
 import pyobjstore
 from pyobjstore import InvalidArgumentError
 from pyobjstore.trials import _arguments
-from pyobjstore.trials._checkpoints import Saver
-from pyobjstore.trials._crew import Crew
-from pyobjstore.trials._driver import Driver, Rules
-from pyobjstore.trials._engine import Engine, EngineSettings
+from pyobjstore.trials._driver.crew import Crew
+from pyobjstore.trials._driver.generations import Generations
+from pyobjstore.trials._driver.keeper import Keeper
+from pyobjstore.trials._driver.loop import Driver, Rules
+from pyobjstore.trials._driver.progress import Progress, summarise_failures
+from pyobjstore.trials._driver.records import Records, new_directory
+from pyobjstore.trials._driver.signals import Interrupted, Signals
+from pyobjstore.trials._engines.interface import Engine, EngineSettings
+from pyobjstore.trials._engines.local import LocalEngine
+from pyobjstore.trials._engines.resources import parse_request, parse_total
 from pyobjstore.trials._errors import TrialError
-from pyobjstore.trials._generations import Generations
-from pyobjstore.trials._keeper import Keeper
-from pyobjstore.trials._local import LocalEngine
+from pyobjstore.trials._folder.checkpoints import Saver
+from pyobjstore.trials._folder.mirror import Mirror
 from pyobjstore.trials._messages import Recipe
 from pyobjstore.trials._optuna import OptunaSearch, PrunedSearch, StudySearch
 from pyobjstore.trials._population import Population
-from pyobjstore.trials._progress import Progress, summarise_failures
 from pyobjstore.trials._reading import absolute
-from pyobjstore.trials._records import Records, new_directory
-from pyobjstore.trials._resources import parse_request, parse_total
 from pyobjstore.trials._results import Mode, Results, check_goal
 from pyobjstore.trials._searches import Goal, Search
-from pyobjstore.trials._signals import Interrupted, Signals
-from pyobjstore.trials._sync import Mirror
 from pyobjstore.trials._trial import FINISHED
-from pyobjstore.trials._worker import bundle, unshared
+from pyobjstore.trials._worker.loop import bundle
 
 # How long after a signal the run still waits for each, so that it stops within two seconds.
 _SAVE_SECONDS = 1.1
@@ -95,13 +94,13 @@ def run(
     params = _arguments.named_values(params, "params")
     if isinstance(trainable, str):
         trainable = (registry or pyobjstore.Registry()).shared(trainable)
-    _arguments.check_trainable(unshared(trainable), params)
+    _arguments.check_trainable(trainable, params)
     request = parse_request(resources)
     reuse = "gpu" not in request if reuse_workers is None else bool(reuse_workers)
     folder = new_directory(getattr(trainable, "__name__", "")) if directory is None else absolute(directory)
     display = Progress(progress, goal, bounds)
     options = _arguments.named_values(engine_options, "engine_options")
-    settings = EngineSettings(request, parse_total(total), reuse, display.warn, options)
+    settings = EngineSettings(request, parse_total(total), display.warn, options)
     population = configs if isinstance(configs, Population) else None
     if resume and directory is None:
         display.warn("resume=True has nothing to resume without a directory, so this run starts afresh.")
@@ -178,6 +177,7 @@ def _make_engine(name: str, settings: EngineSettings) -> Engine:
     if name == "local":
         return LocalEngine(settings)
     if name == "ray":
-        engine: Engine = importlib.import_module("pyobjstore.trials._ray").RayEngine(settings)
-        return engine
+        from pyobjstore.trials._engines.ray.engine import RayEngine
+
+        return RayEngine(settings)
     raise InvalidArgumentError(f"engine must be 'local' or 'ray', not {name!r}.")

@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 
 import pyobjstore
 from pyobjstore.text import printable
-from pyobjstore.trials import _layout
 from pyobjstore.trials._configs import PackedConfig, SavedConfig, unchanged, unpack
 from pyobjstore.trials._errors import ExperimentError
-from pyobjstore.trials._jsonl import read_lines
+from pyobjstore.trials._folder import layout
+from pyobjstore.trials._folder.jsonl import read_lines
 from pyobjstore.trials._values import flatten
 
 FINISHED = ("done", "failed", "pruned")
@@ -48,7 +48,7 @@ class Trial:
         self.seconds = 0.0
         self.donors: list[tuple[int, int]] = []  # in a Population: at which step it inherited, and from whom
         self.config_summary: dict[str, Any] = {}
-        self.folder = _layout.trial_folder(directory, number)
+        self.folder = layout.trial_folder(directory, number)
         # The rest is filled in by the driver, or from the records.
         self._config: dict[str, Any] | SavedConfig = {}
         self._as_given: PackedConfig | None = None  # if _config has objects that their owner can change
@@ -74,7 +74,7 @@ class Trial:
     def records(self) -> list[Record]:
         """Every report with its attempt, step and time."""
         if self._records is None:
-            self._records = read_lines(f"{self.folder}/{_layout.REPORTS}", _parse_record)
+            self._records = read_lines(f"{self.folder}/{layout.REPORTS}", _parse_record)
         return self._records
 
     @property
@@ -133,9 +133,9 @@ def _parse_record(line: dict[str, Any]) -> Record:
     return Record(line["attempt"], line["step"], line["time"], line.get("last", False), dict(line["metrics"]))
 
 
-def latest_checkpoint(folder: str) -> tuple[_layout.CheckpointFile, pyobjstore.Ref[Any]] | None:
+def latest_checkpoint(folder: str) -> tuple[layout.CheckpointFile, pyobjstore.Ref[Any]] | None:
     """Load the latest checkpoint that is intact. Raises ExperimentError if there are only damaged ones."""
-    while files := _layout.checkpoint_files(folder):
+    while files := layout.checkpoint_files(folder):
         problems = []
         for file in files:
             try:
@@ -148,7 +148,7 @@ def latest_checkpoint(folder: str) -> tuple[_layout.CheckpointFile, pyobjstore.R
                 if problems:
                     logger.warning(printable(f"{problems[0]} Using the earlier {file.name}."))
                 return file, ref
-        if files == _layout.checkpoint_files(folder):  # otherwise a running trial has just replaced them
+        if files == layout.checkpoint_files(folder):  # otherwise a running trial has just replaced them
             raise ExperimentError(problems[0])
     return None
 

@@ -5,7 +5,7 @@ import os
 import pytest
 
 from pyobjstore import ResourceError, trials
-from pyobjstore.trials._gpus import usable_devices
+from pyobjstore.trials._engines.gpus import usable_devices
 from tests.trials.helpers import column, meet, numbered, process_identity, statuses
 
 pytestmark = pytest.mark.gpu

@@ -113,7 +113,7 @@ def test_total_adds_a_resource_that_no_node_has_and_unused_gpus_are_hidden(run, 
 
     results = run(train, numbered(4), resources={"licence": 1}, total={"licence": 1})
     assert column(results, "gpus") == [""] * 4
-    assert any("has GPUs" in warning for warning in results.warnings)
+    assert any("has 2 GPUs" in warning for warning in results.warnings)
 
 
 def test_what_no_node_has_is_refused_before_anything_is_written(run, tmp_path):
@@ -165,11 +165,11 @@ def test_two_experiments_share_the_cluster_and_one_outlasts_the_other(run, backg
 def test_a_run_waits_for_nodes_and_outlives_their_loss_mid_transfer_mid_trial_and_mid_checkpoint(
     run, cluster, cable, through_cable, background, tmp_path, caplog, monkeypatch
 ):
-    from pyobjstore.trials import _ray_seat
+    from pyobjstore.trials._engines.ray import protocol
 
     def train(config, data):
         for step in steps(4):
-            trials.report({"step": step, "last": data[-1]}, checkpoint={"step": step})
+            trials.report({"step": step, "last": data[-1]}, checkpoint={"step": step, "large": data[:MIB]})
             if step == 1 and not (tmp_path / "hanging").exists():
                 (tmp_path / "hanging").touch()
                 time.sleep(600)
@@ -194,14 +194,14 @@ def test_a_run_waits_for_nodes_and_outlives_their_loss_mid_transfer_mid_trial_an
         eventually((tmp_path / "hanging").exists, 90)
         doomed = []
 
-        def lose_the_sender(refs, fetch=_ray_seat.bring_here):
-            if refs and not doomed:
+        def lose_the_sender(message, bring_here=protocol.bring_here):
+            if protocol.needs_fetch(message) and not doomed:
                 doomed.append(cluster.nodes[-1])
                 doomed[0].kill()
-                eventually(lambda: not refs[0].exists())
-            fetch(refs)
+                eventually(lambda: not message.checkpoint.exists())
+            return bring_here(message)
 
-        monkeypatch.setattr(_ray_seat, "bring_here", lose_the_sender)
+        monkeypatch.setattr(protocol, "bring_here", lose_the_sender)
         node.kill()
         join()
         eventually(lambda: doomed, 90)

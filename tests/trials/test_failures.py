@@ -59,7 +59,7 @@ def test_a_failure_ends_only_its_own_trial_and_keeps_its_first_error(run, direct
         assert results[1].attempts == 3
         assert results[1].error_summary == "KeyError: 'attempt 1'"
         assert "raise KeyError(" in results[1].error, "the traceback shows its source"
-        assert "in train" in results[1].error and "_worker.py" not in results[1].error
+        assert "in train" in results[1].error and "_worker" not in results[1].error
         assert results.best().number == results.best("all").number == 0
     assert "2 of 4 trials failed" in caplog.text
     assert "trial 1: KeyError: 'attempt 1'" in caplog.text and "trial 2: SystemExit: 3" in caplog.text

@@ -6,7 +6,7 @@ import time
 import types
 
 from pyobjstore import trials
-from pyobjstore.trials import _progress
+from pyobjstore.trials._driver import progress
 from tests.support import start_script
 from tests.trials.helpers import Counter, echo, numbered, wait_for
 
@@ -90,6 +90,6 @@ def test_a_mistyped_stop_key_is_pointed_out_while_the_trials_still_run(run_here,
         if "'cuont' so far" in text:
             (tmp_path / "warned").touch()
 
-    monkeypatch.setattr(_progress, "_PATIENCE_SECONDS", 0)
-    monkeypatch.setattr(_progress.logger, "warning", warning)
+    monkeypatch.setattr(progress, "_PATIENCE_SECONDS", 0)
+    monkeypatch.setattr(progress.logger, "warning", warning)
     assert run_here(Endless, [{"done_at": 2}], stop={"cuont": 5})[0].status == "done"

@@ -1,24 +1,20 @@
 import math
 import os
+import time
 from fractions import Fraction
 
 import numpy as np
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 
-from pyobjstore import ResourceError
+from pyobjstore import ResourceError, trials
 from pyobjstore.limits import cpu_count
-from pyobjstore.trials._gpus import usable_devices
-from pyobjstore.trials._resources import UNIT, Ledger, parse_request, parse_total
-from tests.trials.helpers import column, echo, meet, numbered, process_identity, statuses
+from pyobjstore.trials._engines.gpus import usable_devices
+from pyobjstore.trials._engines.resources import how_many_fit, parse_request, parse_total
+from tests.trials.helpers import column, die, echo, meet, numbered, process_identity, statuses
 
 
-def how_many_fit(resources, total):
-    total = parse_total(total)
-    ledger = Ledger(total, [str(index) for index in range(total.get("gpu", 0) // UNIT)])
-    request = parse_request({"cpu": 0, **resources})
-    return len(list(iter(lambda: ledger.take(request), None)))
+def fitting(resources, total):
+    return how_many_fit(parse_request({"cpu": 0, **resources}), parse_total(total))
 
 
 @pytest.mark.parametrize(
@@ -30,35 +26,29 @@ def how_many_fit(resources, total):
     ],
 )
 def test_fractions_fill_a_gpu_and_never_span_two(share, gpus, fit):
-    assert how_many_fit({"gpu": share}, {"gpu": gpus}) == fit
+    assert fitting({"gpu": share}, {"gpu": gpus}) == fit
 
 
 def test_n_shares_of_one_nth_always_fit():
-    assert [how_many_fit({"licence": 1 / n}, {"licence": 1}) for n in range(1, 200)] == list(range(1, 200))
-    assert how_many_fit({"licence": 0.1}, {"licence": 0.3}) == 3
-    assert how_many_fit({"memory": "1.5GiB"}, {"memory": "6GiB"}) == 4
+    assert [fitting({"licence": 1 / n}, {"licence": 1}) for n in range(1, 200)] == list(range(1, 200))
+    assert fitting({"licence": 0.1}, {"licence": 0.3}) == 3
+    assert fitting({"memory": "1.5GiB"}, {"memory": "6GiB"}) == 4
 
 
-shares = st.sampled_from([0, 0.1, 0.33, 1 / 3, 1 / 7, 1, 2]) | st.floats(0, 1)
-requests = st.fixed_dictionaries({"cpu": shares, "gpu": shares, "licence": shares})
+def test_after_any_order_of_starts_and_stops_no_gpu_is_oversubscribed_and_all_are_free(run_here, tmp_path):
+    def train(config):
+        device = os.environ["CUDA_VISIBLE_DEVICES"]
+        (mark := tmp_path / f"gpu{device}-{config['i']}").touch()
+        sharing = len(list(tmp_path.glob(f"gpu{device}-*")))
+        meet(tmp_path, 6) if config["i"] >= 34 else time.sleep(config["i"] * 7 % 5 / 200)
+        mark.unlink()
+        trials.report({"sharing": sharing, "device": device})
+        if config["i"] % 3 == 0:
+            die()
 
-
-@given(st.lists(requests | st.integers(0, 100), max_size=60))
-def test_after_any_order_of_starts_and_stops_exactly_nothing_is_in_use(actions):
-    total = parse_total({"cpu": 8, "gpu": 3, "licence": 4.7})
-    ledger, grants = Ledger(total, ["a", "b", "c"]), []
-    for action in actions:
-        if isinstance(action, dict):
-            grants += filter(None, [ledger.take(parse_request(action))])
-        elif grants:
-            ledger.release(grants.pop(action % len(grants)))
-        assert all(0 < amount <= total[name] for name, amount in ledger.in_use().items())
-        assert all(sum(grant.gpus.get(device, 0) for grant in grants) <= UNIT for device in "abc")
-        assert all(len(grant.gpus) <= 1 or set(grant.gpus.values()) == {UNIT} for grant in grants)
-    for grant in grants:
-        ledger.release(grant)
-    assert ledger.in_use() == {}
-    assert ledger.take(total) is not None
+    results = run_here(train, numbered(40), resources={"cpu": 0, "gpu": 1 / 3}, total={"gpu": 2})
+    assert max(column(results, "sharing")) == 3
+    assert sorted(column(results[34:], "device")) == ["0"] * 3 + ["1"] * 3
 
 
 @pytest.mark.parametrize(
@@ -83,7 +73,7 @@ def test_an_impossible_request_is_refused_before_any_trial_starts(run, directory
 
 
 def test_a_resource_table_without_cpus_means_zero_cpus(run_here):
-    assert Ledger({}, []).take(parse_request(None)) is None
+    assert how_many_fit(parse_request(None), {}) == 0
     with pytest.raises(ResourceError, match=r"asks for cpu=1.* has cpu=0"):
         run_here(echo, [{}], total={"CPU": 0})
 

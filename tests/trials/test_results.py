@@ -74,6 +74,11 @@ def test_to_arrow_has_a_row_for_each_trial_or_report_even_with_mixed_types(resul
     assert results.to_arrow(history=True)["trial"].to_pylist() == [0, 1, 1, 2, 3, 4, 4, 5, 6, 7]
 
 
+def test_rows_are_flat_dicts_whose_values_keep_their_types(results):
+    assert results.rows()[5].items() >= {"trial": 5, "config/features": 0.5, "val/score": 3}.items()
+    assert [row["report/step"] for row in results.rows(history=True) if row["trial"] == 4] == [1, 2]
+
+
 def test_reprs_rank_the_trials_and_keep_users_text_as_text(results):
     lines = repr(results).splitlines()
     assert "9 trials (8 done, 1 failed)" in lines[0]

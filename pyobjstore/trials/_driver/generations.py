@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from pyobjstore.trials._configs import as_config, unpack
-from pyobjstore.trials._keeper import Keeper
-from pyobjstore.trials._live import Inheritance, LiveTrial
+from pyobjstore.trials._driver.keeper import Keeper
+from pyobjstore.trials._driver.live import Inheritance, LiveTrial
 from pyobjstore.trials._population import Population
 from pyobjstore.trials._searches import Goal
 from pyobjstore.trials._values import cost

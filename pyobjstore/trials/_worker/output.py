@@ -13,7 +13,7 @@ import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from pyobjstore.trials._files import open_to_write
+from pyobjstore.trials._folder.files import open_to_write
 
 _FORWARD_SECONDS = 0.2
 _MESSAGE_BYTES = 32 * 1024

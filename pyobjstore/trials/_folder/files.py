@@ -11,11 +11,15 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import pyobjstore
-from pyobjstore.trials._layout import PARTIAL
+from pyobjstore.trials._folder.layout import PARTIAL
 
 _RETRY_SECONDS = 0.5
 _CHUNK_BYTES = 16 << 20
 _FLUSH_BYTES = 64 << 20
+
+
+class Cancelled(BaseException):
+    """Ends a thread that writes, from inside its work."""
 
 
 def open_to_write(path: str, flags: int) -> int:

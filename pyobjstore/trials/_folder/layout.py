@@ -13,6 +13,8 @@ from typing import NamedTuple
 FORMAT = "pyobjstore-experiment"
 VERSION = 1
 
+DEFAULT_PARENT = "pyobjstore-trials"  # holds the experiments that were given no directory
+
 MANIFEST = "experiment.json"
 EVENTS = "events.jsonl"
 RESULTS_CSV = "results.csv"

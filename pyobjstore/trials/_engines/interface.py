@@ -1,6 +1,6 @@
 """What the driver needs from a place to run trials. An engine only places workers and carries messages.
 
-    driver (_driver.py)          engine                                worker (_worker.serve)
+    driver                       engine                                worker
     room(), launch()    -->  reserves one trial's resources  -->  serve(channel)
     send(worker, m)     -->  ------------------------------>      channel.receive()
     poll()              <--  <------------------------------      channel.send(m)
@@ -15,8 +15,8 @@ Rules for an engine:
 2. A worker may share neither memory nor files with the driver. Then `shares_files` is false, and its output
    comes as messages.
 3. A sender keeps a message's Refs until it has been answered, so an engine need not. Before poll() gives a
-   message, each of `_messages.refs_in(message)` must be held in the driver's own store: a checkpoint counts
-   only then. Fetch it outside poll(); if that fails, the worker is Lost.
+   Report, its checkpoint must be held in the driver's own store: it counts only then. Fetch it outside
+   poll(); if that fails, the worker is Lost.
 4. Only the constructor and close() may wait long. The driver makes all calls from one thread, never with a
    KeyboardInterrupt inside one but the constructor, and must get control back to stop within two seconds.
 5. Workers end when the driver does, even by SIGKILL.
@@ -27,30 +27,28 @@ from __future__ import annotations
 import abc
 from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
-from pyobjstore.trials._resources import Amounts
+from pyobjstore.trials._engines.resources import Amounts
 
-
-class Channel(Protocol):
-    """A worker's line to the driver. The worker never makes two sends, or two receives, at once."""
-
-    def send(self, message: Any) -> None:
-        """Should not wait for the driver to read it, unless many are unread."""
-
-    def receive(self) -> Any:
-        """Waits for the next message. Raises EOFError once the worker is dismissed."""
+EXIT_SECONDS = 5.0  # for a dismissed worker's atexit handlers and threads
 
 
 @dataclass(frozen=True)
 class EngineSettings:
-    """`request` and `total` are validated, in the integer units of _resources.py (see its `natural`)."""
+    """`request` and `total` are validated, in the integer units of resources.py (see its `natural`)."""
 
     request: Amounts  # of one trial; has no zeros
     total: Amounts  # what the user says exists, over what is detected; often empty
-    reuse_workers: bool  # false: each worker is dismissed after one trial, and the next needs a new process
     warn: Callable[[str], None]  # tells the user, once for each text; call it from the driver's thread
     options: Mapping[str, Any] = field(default_factory=dict)  # run(engine_options=...)
+
+    def point_out_unused(self, gpus: int, place: str) -> None:
+        if gpus and "gpu" not in self.request and self.total.get("gpu") != 0:
+            self.warn(
+                f"{place} has {gpus} GPU{'s' * (gpus > 1)}, but trials ask for none and so see none. "
+                "Pass resources={'gpu': 1}, or a fraction, to use them."
+            )
 
 
 class Lost(NamedTuple):
@@ -63,7 +61,7 @@ class Lost(NamedTuple):
 class Engine(abc.ABC):
     """Made as `Engine(settings)`, before anything is stored, pickled or written.
 
-    The constructor raises ResourceError for a request that can never be met (`_resources.require`), and
+    The constructor raises ResourceError for a request that can never be met (`resources.require`), and
     InvalidArgumentError for an option that it does not know. It cleans up after itself if it raises.
     """
 
@@ -78,9 +76,9 @@ class Engine(abc.ABC):
 
     @abc.abstractmethod
     def launch(self) -> Hashable:
-        """Start a process that calls `_worker.serve(channel)`, and return a new key for it at once.
+        """Start a process that calls `_worker.loop.serve(channel)`, and return a new key for it at once.
 
-        The process sees only its own GPUs, and has `_resources.thread_count(request)` threads.
+        The process sees only its own GPUs, and has `resources.thread_count(request)` threads.
         """
 
     @abc.abstractmethod

@@ -14,18 +14,14 @@ from collections.abc import Callable
 from typing import IO, Any
 
 from pyobjstore import InvalidArgumentError
-from pyobjstore.trials import _layout
 from pyobjstore.trials._errors import ExperimentExistsError
-from pyobjstore.trials._files import whole_file
+from pyobjstore.trials._folder import layout
+from pyobjstore.trials._folder.files import Cancelled, whole_file
 
 _CHUNK_BYTES = 8 << 20
-_TOP_LEVEL = (_layout.MANIFEST, _layout.EVENTS, _layout.RESULTS_CSV)
+_TOP_LEVEL = (layout.MANIFEST, layout.EVENTS, layout.RESULTS_CSV)
 _LAST_TRIES = 3
 _STALL_SECONDS = 60.0
-
-
-class _Cancelled(BaseException):
-    pass
 
 
 class Mirror:
@@ -69,7 +65,7 @@ class Mirror:
     def start(self, experiment_id: str, folders: list[str], active: Callable[[], list[str]]) -> None:
         """`active` names the folders that workers write to by themselves."""
         self._id, self._active = experiment_id, active
-        self._resumed = {f"{self._directory}/{_layout.OBJECTS}", *folders}
+        self._resumed = {f"{self._directory}/{layout.OBJECTS}", *folders}
         self._dirty.update(self._resumed)
         self._thread.start()
 
@@ -100,9 +96,9 @@ class Mirror:
             return
         own = [name for name in names if _is_own(name)]
         with contextlib.ExitStack() as undo:
-            for name in (_layout.TRIALS, _layout.OBJECTS):
+            for name in (layout.TRIALS, layout.OBJECTS):
                 undo.callback(shutil.rmtree, f"{self._directory}/{name}", ignore_errors=True)
-            for name in sorted(own, key=lambda name: name == _layout.MANIFEST):
+            for name in sorted(own, key=lambda name: name == layout.MANIFEST):
                 path = f"{self._directory}/{name}"
                 with (
                     self._fs.open_input_stream(self._remote(path), compression=None) as source,
@@ -114,7 +110,7 @@ class Mirror:
             undo.pop_all()
 
     def _work(self) -> None:
-        with contextlib.suppress(_Cancelled):
+        with contextlib.suppress(Cancelled):
             while not self._finishing.is_set():
                 self._try_pass()
                 self._finishing.wait(self._period)
@@ -155,16 +151,16 @@ class Mirror:
                 self._dirty.update(self._copied)
             self._copied.clear()
             self._make_folder(self._directory)
-        self._copy_file(self._directory, _layout.MANIFEST)
+        self._copy_file(self._directory, layout.MANIFEST)
 
     def _has_files(self) -> bool:
         return any(map(self._exists, _TOP_LEVEL))
 
     def _is_ahead(self) -> bool:
         """Whether the experiment has meanwhile been resumed from the mirror somewhere else."""
-        if not self._exists(_layout.EVENTS):
+        if not self._exists(layout.EVENTS):
             return False
-        path = f"{self._directory}/{_layout.EVENTS}"
+        path = f"{self._directory}/{layout.EVENTS}"
         with self._fs.open_input_stream(self._remote(path)) as stream, open(path, "rb") as ours:
             theirs: bytes = stream.read().rpartition(b"\n")[0]
             return ours.read(len(theirs)) != theirs
@@ -173,14 +169,14 @@ class Mirror:
         return bool(self._fs.get_file_info(self._remote(f"{self._directory}/{name}")).is_file)
 
     def _remote_id(self) -> str | None:
-        if not self._exists(_layout.MANIFEST):
+        if not self._exists(layout.MANIFEST):
             return None
-        with self._fs.open_input_stream(self._remote(f"{self._directory}/{_layout.MANIFEST}")) as stream:
+        with self._fs.open_input_stream(self._remote(f"{self._directory}/{layout.MANIFEST}")) as stream:
             return str(json.loads(stream.read()).get("id"))
 
     def _copy_changes(self, folders: set[str]) -> None:
         """Events are read first and written last, so that the mirror has whatever they speak of."""
-        events_size = os.path.getsize(f"{self._directory}/{_layout.EVENTS}")
+        events_size = os.path.getsize(f"{self._directory}/{layout.EVENTS}")
         with self._lock:
             folders |= self._dirty
             self._dirty = set()
@@ -190,8 +186,8 @@ class Mirror:
             self._copy_folder(folder)
             folders.discard(folder)
         with contextlib.suppress(FileNotFoundError):
-            self._copy_file(self._directory, _layout.RESULTS_CSV)
-        self._copy_file(self._directory, _layout.EVENTS, events_size)
+            self._copy_file(self._directory, layout.RESULTS_CSV)
+        self._copy_file(self._directory, layout.EVENTS, events_size)
 
     def _copy_folder(self, folder: str) -> None:
         import pyarrow.fs
@@ -215,7 +211,7 @@ class Mirror:
         for entry in entries:
             if entry.is_dir(follow_symlinks=False):
                 self._copy_folder(entry.path)
-            elif entry.is_file() and not entry.name.endswith(_layout.PARTIAL):
+            elif entry.is_file() and not entry.name.endswith(layout.PARTIAL):
                 try:
                     self._copy_file(folder, entry.name)
                 except FileNotFoundError:
@@ -235,11 +231,11 @@ class Mirror:
         remote = self._remote(f"{folder}/{name}")
         with open(f"{folder}/{name}", "rb") as source:
             status = os.fstat(source.fileno())
-            never_changes = _layout.is_checkpoint(name) or folder == f"{self._directory}/{_layout.OBJECTS}"
+            never_changes = layout.is_checkpoint(name) or folder == f"{self._directory}/{layout.OBJECTS}"
             version = (status.st_size if size is None else size, 0 if never_changes else status.st_mtime_ns)
             if copied.get(name) == version:
                 return
-            upload = remote if self._uploads_are_atomic else remote + _layout.PARTIAL
+            upload = remote if self._uploads_are_atomic else remote + layout.PARTIAL
             with self._fs.open_output_stream(upload, compression=None) as copy:
                 self._pour(source if size is None else io.BytesIO(source.read(size)), copy)
         if upload != remote:
@@ -260,19 +256,19 @@ class Mirror:
 
     def _remote(self, path: str) -> str:
         if self._cancelled:
-            raise _Cancelled
+            raise Cancelled
         inner = path[len(self._directory) + 1 :]
         return posixpath.join(self._root, inner) if inner else self._root
 
 
 def _is_trial_file(name: str) -> bool:
-    return name in _layout.TRIAL_FILES or _layout.is_checkpoint(name)
+    return name in layout.TRIAL_FILES or layout.is_checkpoint(name)
 
 
 def _is_own(name: str) -> bool:
     """Whether a file of the mirror belongs to the experiment. Its name cannot then lead out of the folder."""
-    inside = name.startswith((f"{_layout.TRIALS}/", f"{_layout.OBJECTS}/"))
-    return (name in _TOP_LEVEL or inside) and not name.endswith(_layout.PARTIAL)
+    inside = name.startswith((f"{layout.TRIALS}/", f"{layout.OBJECTS}/"))
+    return (name in _TOP_LEVEL or inside) and not name.endswith(layout.PARTIAL)
 
 
 def _resolve(target: Any, directory: str) -> tuple[Any, str]:

@@ -10,24 +10,25 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from pyobjstore.trials import _layout, _tables
+from pyobjstore.trials import _tables
 from pyobjstore.trials._configs import PackedConfig, SavedConfig, is_plain, snapshot
 from pyobjstore.trials._errors import ExperimentError, ExperimentExistsError
-from pyobjstore.trials._files import Writer, open_to_write, save_object, write_whole
-from pyobjstore.trials._jsonl import encode_line, prepare_to_append
+from pyobjstore.trials._folder import layout
+from pyobjstore.trials._folder.files import Writer, open_to_write, save_object, write_whole
+from pyobjstore.trials._folder.jsonl import encode_line, prepare_to_append
 from pyobjstore.trials._reading import read_manifest, read_trials
 from pyobjstore.trials._trial import FINISHED, Record, Trial
 from pyobjstore.trials._values import plain
 
-DEFAULT_PARENT = "pyobjstore-trials"
 _UNWRITTEN_OUTPUT_BYTES = 1 << 20  # kept for a trial while its log cannot be written
 _HURRIED_ROWS = 10_000
-_OWN_NAMES = (_layout.EVENTS, _layout.RESULTS_CSV, _layout.TRIALS, _layout.OBJECTS)
+_OWN_NAMES = (layout.EVENTS, layout.RESULTS_CSV, layout.TRIALS, layout.OBJECTS)
 
 
 def new_directory(name: str) -> str:
     stem = re.sub(r"[^A-Za-z0-9_]+", "", name)[:40] or "trials"
-    return os.path.abspath(f"{DEFAULT_PARENT}/{stem}-{time.strftime('%Y%m%d-%H%M%S')}-{os.urandom(3).hex()}")
+    started = time.strftime("%Y%m%d-%H%M%S")
+    return os.path.abspath(f"{layout.DEFAULT_PARENT}/{stem}-{started}-{os.urandom(3).hex()}")
 
 
 class Records:
@@ -37,7 +38,7 @@ class Records:
         self.directory = directory
         self.trials: list[Trial] = []
         self.hurry = False  # once set, long CSV files are left for the run that resumes
-        self._manifest: dict[str, Any] = {"format": _layout.FORMAT, "version": _layout.VERSION}
+        self._manifest: dict[str, Any] = {"format": layout.FORMAT, "version": layout.VERSION}
         self._manifest |= {"id": os.urandom(8).hex(), "created": time.time()}
         self._hurried_rows = 0
         self._warn = warn
@@ -46,10 +47,10 @@ class Records:
         self._events: list[bytes] = []
         self._object_names: dict[str, str] = {}  # by token
         try:
-            self._lock = open_to_write(f"{directory}/{_layout.LOCK}", 0)
+            self._lock = open_to_write(f"{directory}/{layout.LOCK}", 0)
         except OSError as error:
             raise self._unwritable(error) from None
-        if not _layout.try_lock(self._lock):
+        if not layout.try_lock(self._lock):
             os.close(self._lock)
             raise ExperimentExistsError(
                 f"An experiment is running in {directory}. Wait for it, or give another directory."
@@ -61,13 +62,13 @@ class Records:
 
     @property
     def has_experiment(self) -> bool:
-        return os.path.exists(f"{self.directory}/{_layout.MANIFEST}")
+        return os.path.exists(f"{self.directory}/{layout.MANIFEST}")
 
     def refuse_foreign_files(self) -> None:
         for name in _OWN_NAMES:
             if os.path.lexists(f"{self.directory}/{name}"):
                 raise ExperimentExistsError(
-                    f"{self.directory} has no {_layout.MANIFEST}, but already has a {name!r}, which an "
+                    f"{self.directory} has no {layout.MANIFEST}, but already has a {name!r}, which an "
                     "experiment would write to. Give another directory."
                 )
 
@@ -89,7 +90,7 @@ class Records:
     def begin(self, metric: str | None, mode: str | None) -> None:
         self._manifest |= {"metric": metric, "mode": mode}
         try:
-            write_whole(f"{self.directory}/{_layout.MANIFEST}", encode_line(self._manifest))
+            write_whole(f"{self.directory}/{layout.MANIFEST}", encode_line(self._manifest))
         except OSError as error:
             raise self._unwritable(error) from None
         self._events.append(encode_line({"event": "run", "time": time.time()}))
@@ -101,22 +102,22 @@ class Records:
     def _take_over(self) -> None:
         """Read what an earlier run left, and clear away what it left half written."""
         self.trials = read_trials(self.directory)
-        prepare_to_append(f"{self.directory}/{_layout.EVENTS}")
+        prepare_to_append(f"{self.directory}/{layout.EVENTS}")
         self._set_aside_unrecorded()
-        folders = [self.directory, f"{self.directory}/{_layout.OBJECTS}"]
+        folders = [self.directory, f"{self.directory}/{layout.OBJECTS}"]
         for trial in self.trials:
             if trial.status not in FINISHED:
                 trial.status = "waiting"
-                prepare_to_append(f"{trial.folder}/{_layout.REPORTS}")
+                prepare_to_append(f"{trial.folder}/{layout.REPORTS}")
                 folders.append(trial.folder)
         for folder in filter(os.path.isdir, folders):
             for name in os.listdir(folder):
-                if re.search(rf"\.\d+{re.escape(_layout.PARTIAL)}$", name):
+                if re.search(rf"\.\d+{re.escape(layout.PARTIAL)}$", name):
                     os.unlink(f"{folder}/{name}")
 
     def _set_aside_unrecorded(self) -> None:
         """A mirror or a power cut can leave a trial's files without its events. They are no new trial's."""
-        parent = f"{self.directory}/{_layout.TRIALS}"
+        parent = f"{self.directory}/{layout.TRIALS}"
         recorded = {os.path.basename(trial.folder) for trial in self.trials}
         for name in os.listdir(parent) if os.path.isdir(parent) else ():
             if name.isdecimal() and name not in recorded:
@@ -127,7 +128,7 @@ class Records:
         for ref in packed.refs:
             if ref.token not in self._object_names:
                 name = f"{os.urandom(8).hex()}.pos"
-                path = f"{self.directory}/{_layout.OBJECTS}/{name}"
+                path = f"{self.directory}/{layout.OBJECTS}/{name}"
                 try:
                     save_object(ref, path)
                 except OSError as error:
@@ -156,11 +157,11 @@ class Records:
             names = [self._object_names.get(ref.token, "unsaved") for ref in packed.refs]
             fields |= {"pickle": base64.b64encode(packed.data).decode(), "objects": names}
             if packed.has_large_values and "unsaved" not in names:  # so that they do not pile up in memory
-                paths = [f"{self.directory}/{_layout.OBJECTS}/{name}" for name in names]
+                paths = [f"{self.directory}/{layout.OBJECTS}/{name}" for name in names]
                 trial._config = SavedConfig(packed.data, paths)
             elif not packed.has_large_values:
                 trial._as_given = packed
-        self._writer.replace(f"{trial.folder}/{_layout.CONFIG}", encode_line(trial.config_summary))
+        self._writer.replace(f"{trial.folder}/{layout.CONFIG}", encode_line(trial.config_summary))
         self._event("config", trial, config=trial.config_summary, **fields)
 
     def inherit(
@@ -177,16 +178,16 @@ class Records:
         trial.records.append(record)
         line = {"attempt": record.attempt, "step": step, "time": record.time, "metrics": metrics}
         self._writer.append(
-            f"{trial.folder}/{_layout.REPORTS}", encode_line(line | {"last": True} if last else line)
+            f"{trial.folder}/{layout.REPORTS}", encode_line(line | {"last": True} if last else line)
         )
 
     def output(self, trial: Trial, data: bytes) -> None:
-        self._writer.append(f"{trial.folder}/{_layout.OUTPUT}", data, limit=_UNWRITTEN_OUTPUT_BYTES)
+        self._writer.append(f"{trial.folder}/{layout.OUTPUT}", data, limit=_UNWRITTEN_OUTPUT_BYTES)
 
     def error(self, trial: Trial, text: str) -> None:
         trial.error = trial.error or text
         entry = f"Attempt {trial.attempts}:\n{text.rstrip()}\n\n"
-        self._writer.append(f"{trial.folder}/{_layout.ERRORS}", entry.encode(errors="backslashreplace"))
+        self._writer.append(f"{trial.folder}/{layout.ERRORS}", entry.encode(errors="backslashreplace"))
 
     def stopped(self, trial: Trial) -> None:
         """It left its worker, unfinished."""
@@ -201,13 +202,13 @@ class Records:
         if trial.error:
             fields["error"] = trial.error
         self._event(kind, trial, seconds=round(trial.seconds, 6), failures=trial.failures, **fields)
-        self._changed(f"{trial.folder}/{_layout.OUTPUT}")
+        self._changed(f"{trial.folder}/{layout.OUTPUT}")
 
     def _write_reports_csv(self, trial: Trial) -> None:
         """Whole, from all its reports, because a metric that first appears late needs a column too."""
         if trial.records and self._has_time_for(len(trial.records)):
             rows = [_tables.report_row(record) for record in trial.records]
-            self._writer.replace(f"{trial.folder}/{_layout.REPORTS_CSV}", _tables.to_csv(rows))
+            self._writer.replace(f"{trial.folder}/{layout.REPORTS_CSV}", _tables.to_csv(rows))
 
     def _has_time_for(self, rows: int) -> bool:
         self._hurried_rows += rows * self.hurry
@@ -219,7 +220,7 @@ class Records:
     def flush(self) -> None:
         """Events go last, so that what they speak of is there."""
         if self._events:
-            self._writer.append(f"{self.directory}/{_layout.EVENTS}", b"".join(self._events))
+            self._writer.append(f"{self.directory}/{layout.EVENTS}", b"".join(self._events))
             self._events.clear()
         self._writer.flush()
 
@@ -227,7 +228,7 @@ class Records:
         self.flush()
         if self._has_time_for(len(self.trials)):
             table = _tables.to_csv([_tables.trial_row(trial) for trial in self.trials], _tables.TRIAL_COLUMNS)
-            self._writer.replace(f"{self.directory}/{_layout.RESULTS_CSV}", table)
+            self._writer.replace(f"{self.directory}/{layout.RESULTS_CSV}", table)
         if incomplete := self._writer.finish():
             self._warn(
                 f"{len(incomplete)} files could not be written in full, {incomplete[0]} among them. "
@@ -235,6 +236,6 @@ class Records:
             )
 
     def close(self) -> None:
-        _layout.unlock(self._lock)
+        layout.unlock(self._lock)
         with contextlib.suppress(OSError):
             os.close(self._lock)

@@ -4,101 +4,49 @@
             <-- listen(): events -------
 
 Trials run in a child of the actor. So a crash costs no actor, a new process for each trial is a mere fork,
-and a trainable that keeps the GIL cannot stall a transfer. Refs travel as tokens; their bytes go by Flight.
+and a trainable that keeps the GIL cannot stall a transfer.
 """
 
 from __future__ import annotations
 
 import contextlib
-import io
 import os
-import pickle
 import select
 import sys
 import threading
 import traceback
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import ray
 
 from pyobjstore import Error, ObjectNotFoundError, Ref, WorkerDiedError, serve
 from pyobjstore.remote import Server
-from pyobjstore.trials import _gpus, _worker
-from pyobjstore.trials._engine import Lost
+from pyobjstore.trials._engines import gpus
+from pyobjstore.trials._engines.interface import EXIT_SECONDS, Lost
+from pyobjstore.trials._engines.ray.protocol import (
+    CutOff,
+    Dismiss,
+    Launch,
+    Leave,
+    Plan,
+    Seated,
+    enclose,
+    pack,
+    unpack,
+)
 from pyobjstore.trials._messages import Ended, Ready, Start
+from pyobjstore.trials._worker import loop
 from pyobjstore.workers import Launcher, Worker
 
-EXIT_SECONDS = 5.0  # for a dismissed worker's atexit handlers and threads
 _UNREAD_MAX = 1000
 _BATCH_SECONDS = 0.001  # a short trial's messages then travel together
-
-
-class Plan(NamedTuple):
-    """What a seat is made with."""
-
-    threads: int
-    uses_gpus: bool
-    tls: Any
-    path: list[str]  # the driver's, for nodes that share its files
-
-
-class Launch(NamedTuple):
-    worker: int
-
-
-class Dismiss(NamedTuple):
-    kill: bool
-
-
-class Leave(NamedTuple):
-    """To a seat: finish. From a seat: it has."""
-
-
-class Seated(NamedTuple):
-    """A seat's first event."""
-
-
-class CutOff(NamedTuple):
-    """The seat could not fetch what a trial needs."""
-
-    error: Error
-
-
-class _Pickler(pickle.Pickler):
-    token_of: Callable[[Ref[Any]], str]
-
-    def persistent_id(self, value: Any) -> str | None:
-        return self.token_of(value) if isinstance(value, Ref) else None
-
-
-class _Unpickler(pickle.Unpickler):
-    def persistent_load(self, token: str) -> Ref[Any]:
-        return Ref.from_token(token)
-
-
-def pack(message: Any, token_of: Callable[[Ref[Any]], str]) -> bytes:
-    """A pickle that takes no ticket, so that a lost node strands nothing."""
-    pickler = _Pickler(buffer := io.BytesIO(), protocol=5)
-    pickler.token_of = token_of
-    pickler.dump(message)
-    return buffer.getvalue()
-
-
-def unpack(data: bytes) -> Any:
-    return _Unpickler(io.BytesIO(data)).load()
-
-
-def bring_here(refs: list[Ref[Any]]) -> None:
-    for ref in refs:
-        ref.frame()
 
 
 class Seat:
     def __init__(self, plan: Plan) -> None:
         sys.path += [folder for folder in plan.path if folder not in sys.path]
         self._plan = plan
-        self._launcher = Launcher([_worker.__name__], threads=plan.threads, learn_imports=True)
+        self._launcher = Launcher([loop.__name__], threads=plan.threads, learn_imports=True)
         self._server: Server | None = None
         self._worker: Worker | None = None
         self._worker_number = 0
@@ -125,10 +73,10 @@ class Seat:
             self._delivered, self._events = self._events, []
         if len(self._delivered) >= _UNREAD_MAX:
             os.eventfd_write(self._bell, 1)
-        return pack(self._delivered, self._token_of)
+        return pack([(worker, enclose(message)) for worker, message in self._delivered], self._token_of)
 
     def _token_of(self, ref: Ref[Any]) -> str:
-        if self._server is None:  # a node listens only once it has a checkpoint to give
+        if self._server is None:  # a node listens only once it has a large checkpoint to give
             self._server = serve(ray.util.get_node_ip_address(), tls=self._plan.tls)
         return self._server.token(ref)
 
@@ -171,8 +119,8 @@ class Seat:
     def _obey(self, command: Any) -> None:
         if isinstance(command, Launch):
             self._worker_number = command.worker
-            hidden = None if self._plan.uses_gpus else {_gpus.VARIABLE: ""}  # else Ray has set it
-            self._worker = self._launcher.start(_worker.serve, env=hidden)
+            hidden = None if self._plan.uses_gpus else {gpus.VARIABLE: ""}  # else Ray has set it
+            self._worker = self._launcher.start(loop.serve, env=hidden)
         elif isinstance(command, Dismiss):
             self._end_worker(kill=command.kill)
         elif isinstance(command, Leave):
@@ -195,7 +143,8 @@ class Seat:
         kept = {ref: ref for ref in self._inputs}
         inputs = [kept.get(ref, ref) for ref in inputs]
         with contextlib.suppress(ObjectNotFoundError):  # a stale Ref is the trial's own failure
-            bring_here([*inputs, start.checkpoint] if start.checkpoint else inputs)
+            for ref in [*inputs, start.checkpoint] if start.checkpoint else inputs:
+                ref.frame()
         self._inputs = inputs
 
     def _end_worker(self, *, kill: bool) -> None:

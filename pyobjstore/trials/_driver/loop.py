@@ -14,15 +14,15 @@ from dataclasses import dataclass
 from typing import Any
 
 from pyobjstore import Error, Ref, StoreFullError
-from pyobjstore.trials._crew import Crew
-from pyobjstore.trials._engine import Lost
-from pyobjstore.trials._generations import Generations
-from pyobjstore.trials._keeper import Keeper
-from pyobjstore.trials._live import LiveTrial
+from pyobjstore.trials._driver.crew import Crew
+from pyobjstore.trials._driver.generations import Generations
+from pyobjstore.trials._driver.keeper import Keeper
+from pyobjstore.trials._driver.live import LiveTrial
+from pyobjstore.trials._driver.signals import Signals
+from pyobjstore.trials._engines.interface import Lost
 from pyobjstore.trials._messages import Begun, Ended, Loaded, Output, Report, Start, Verdict
 from pyobjstore.trials._searches import Search
 from pyobjstore.trials._session import TIME_LIMIT
-from pyobjstore.trials._signals import Signals
 from pyobjstore.trials._trial import FINISHED
 
 _TICK_SECONDS = 0.05

@@ -1,20 +1,20 @@
-"""The engine for one machine: the Executor's workers, placed by a ledger."""
+"""The engine for one machine: as many of the Executor's workers as fit."""
 
 from __future__ import annotations
 
 import selectors
 import time
+from collections import Counter
 from collections.abc import Hashable
 from typing import Any, cast
 
-from pyobjstore import InvalidArgumentError, WorkerDiedError, share
+from pyobjstore import InvalidArgumentError, WorkerDiedError
 from pyobjstore.limits import cpu_count, memory_limit
-from pyobjstore.trials import _gpus, _worker
-from pyobjstore.trials._engine import Engine, EngineSettings, Lost
-from pyobjstore.trials._resources import UNIT, Grant, Ledger, require, thread_count
+from pyobjstore.trials._engines import gpus
+from pyobjstore.trials._engines.interface import EXIT_SECONDS, Engine, EngineSettings, Lost
+from pyobjstore.trials._engines.resources import UNIT, how_many_fit, require, thread_count
+from pyobjstore.trials._worker import loop
 from pyobjstore.workers import Launcher, Worker
-
-_EXIT_SECONDS = 5.0  # for a dismissed worker's atexit handlers and threads
 
 
 class LocalEngine(Engine):
@@ -24,39 +24,33 @@ class LocalEngine(Engine):
         if settings.options:
             raise InvalidArgumentError(f"engine='local' takes no engine_options, but got {settings.options}.")
         declared = settings.total.get("gpu")
-        devices = _gpus.usable_devices(None if declared is None else declared // UNIT)
+        devices = gpus.usable_devices(None if declared is None else declared // UNIT)
         detected = {"cpu": cpu_count() * UNIT, "gpu": len(devices) * UNIT, "memory": memory_limit() * UNIT}
         total = {**detected, **settings.total}
         require(settings.request, total)
-        if devices and "gpu" not in settings.request:
-            settings.warn(
-                f"This machine has {len(devices)} GPU{'s' * (len(devices) > 1)}, but trials ask for none and "
-                "so see none. Pass resources={'gpu': 1}, or a fraction, to use them."
-            )
-        # Trials that ask for nothing would otherwise all start at once.
-        self._request = settings.request or {"cpu": min(UNIT, total["cpu"])}
-        self._ledger = Ledger(total, devices)
-        self._grants: dict[Worker, Grant] = {}
+        settings.point_out_unused(len(devices), "This machine")
+        self._capacity = max(1, how_many_fit(settings.request, total))
+        self._gpus_each = -(-settings.request.get("gpu", 0) // UNIT)
+        self._gpu_users = Counter(dict.fromkeys(devices, 0))
+        self._workers: dict[Worker, list[str]] = {}  # with their GPUs
         self._leaving: dict[Worker, float] = {}
-        self._has_room = True
         self._selector = selectors.PollSelector()
-        preload = [_worker.__name__, share.__module__]
-        self._launcher = Launcher(preload, threads=thread_count(self._request), learn_imports=True)
+        self._launcher = Launcher([loop.__name__], threads=thread_count(settings.request), learn_imports=True)
 
     def room(self) -> bool:
-        return self._has_room
+        return len(self._workers) < self._capacity
 
     def launch(self) -> Worker:
-        grant = self._ledger.take(self._request)
-        assert grant is not None
-        worker = self._launcher.start(_worker.serve, env={_gpus.VARIABLE: ",".join(grant.gpus)})
-        self._grants[worker] = grant
+        # The emptiest devices first: trials share one only when they must.
+        devices = sorted(self._gpu_users, key=self._gpu_users.__getitem__)[: self._gpus_each]
+        worker = self._launcher.start(loop.serve, env={gpus.VARIABLE: ",".join(devices)})
+        self._workers[worker] = devices
+        self._gpu_users.update(devices)
         self._selector.register(worker, selectors.EVENT_READ)
-        self._has_room = self._ledger.find(self._request) is not None
         return worker
 
     def send(self, worker: Hashable, message: Any) -> None:
-        if isinstance(worker, Worker) and worker in self._grants:
+        if isinstance(worker, Worker) and worker in self._workers:
             worker.send(message)
 
     def poll(self, timeout: float) -> list[tuple[Hashable, Any]]:
@@ -73,12 +67,12 @@ class LocalEngine(Engine):
         return events
 
     def dismiss(self, worker: Hashable, *, kill: bool = False) -> None:
-        if isinstance(worker, Worker) and worker in self._grants:
+        if isinstance(worker, Worker) and worker in self._workers:
             if kill:
                 self._remove(worker)
             else:
                 worker.dismiss()
-                self._leaving[worker] = time.monotonic() + _EXIT_SECONDS
+                self._leaving[worker] = time.monotonic() + EXIT_SECONDS
 
     def close(self, *, hurry: bool = False) -> None:
         try:
@@ -93,5 +87,4 @@ class LocalEngine(Engine):
         self._selector.unregister(worker)
         worker.kill()
         self._leaving.pop(worker, None)
-        self._ledger.release(self._grants.pop(worker))
-        self._has_room = True
+        self._gpu_users.subtract(self._workers.pop(worker))

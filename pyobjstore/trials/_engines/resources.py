@@ -1,13 +1,12 @@
-"""Resources, counted in integers so that any order of starts and stops adds up to exactly nothing."""
+"""Resources, counted in integers so that three thirds, or ten tenths, are exactly one."""
 
 from __future__ import annotations
 
 import math
 import numbers
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from decimal import Decimal
 from fractions import Fraction
-from typing import NamedTuple
 
 from pyobjstore import ResourceError
 from pyobjstore.limits import format_size, parse_size
@@ -97,47 +96,12 @@ def require(request: Amounts, total: Amounts, place: str = "this machine") -> No
         )
 
 
-class Grant(NamedTuple):
-    amounts: Amounts  # without GPUs
-    gpus: dict[str, int]  # by device
+def how_many_fit(request: Amounts, total: Amounts) -> int:
+    """Trials at once on one machine. Those that ask for nothing count as one CPU, lest all start at once."""
 
+    def fit(name: str, wanted: int) -> int:
+        if name == "gpu" and wanted < UNIT:  # a fraction never spans two devices
+            return total.get(name, 0) // UNIT * (UNIT // wanted)
+        return total.get(name, 0) // wanted
 
-class Ledger:
-    """What is free on one machine. GPUs are counted by device."""
-
-    def __init__(self, total: Amounts, devices: Sequence[str]) -> None:
-        self._total = {name: amount for name, amount in total.items() if name != "gpu"}
-        self._free = dict(self._total)
-        self._free_gpus = dict.fromkeys(devices, UNIT)
-
-    def find(self, request: Amounts) -> Grant | None:
-        """Where the request would go now, if anywhere."""
-        amounts = {name: amount for name, amount in request.items() if name != "gpu"}
-        if any(amount > self._free.get(name, 0) for name, amount in amounts.items()):
-            return None
-        wanted = request.get("gpu", 0)
-        share, count = min(wanted, UNIT), -(-wanted // UNIT)
-        # The emptiest devices first: trials share one only when they must.
-        roomy = [device for device, free in self._free_gpus.items() if free >= share]
-        roomy.sort(key=self._free_gpus.__getitem__, reverse=True)
-        return Grant(amounts, dict.fromkeys(roomy[:count], share)) if len(roomy) >= count else None
-
-    def take(self, request: Amounts) -> Grant | None:
-        grant = self.find(request)
-        if grant is not None:
-            self._adjust(grant, -1)
-        return grant
-
-    def release(self, grant: Grant) -> None:
-        self._adjust(grant, 1)
-
-    def in_use(self) -> Amounts:
-        used = {name: amount - self._free[name] for name, amount in self._total.items()}
-        used["gpu"] = sum(UNIT - free for free in self._free_gpus.values())
-        return {name: amount for name, amount in used.items() if amount}
-
-    def _adjust(self, grant: Grant, sign: int) -> None:
-        for name, amount in grant.amounts.items():
-            self._free[name] += sign * amount
-        for device, amount in grant.gpus.items():
-            self._free_gpus[device] += sign * amount
+    return min(fit(name, wanted) for name, wanted in (request or {"cpu": UNIT}).items())

@@ -7,8 +7,8 @@ from collections.abc import Hashable
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
-from pyobjstore.trials._checkpoints import Checkpoint
 from pyobjstore.trials._configs import PackedConfig
+from pyobjstore.trials._folder.checkpoints import Checkpoint
 from pyobjstore.trials._trial import Record, Trial
 
 

@@ -1,4 +1,4 @@
-"""Keeps the records, the checkpoint files, the mirror and the display in step as trials change."""
+"""Keeps the records, the checkpoint files and the display in step as trials change."""
 
 from __future__ import annotations
 
@@ -8,13 +8,13 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from pyobjstore import Ref
-from pyobjstore.trials._checkpoints import Checkpoint, Saver, size_with_contents
 from pyobjstore.trials._configs import ConfigPacker, PackedConfig, SavedConfig
+from pyobjstore.trials._driver.live import LiveTrial
+from pyobjstore.trials._driver.progress import Progress
+from pyobjstore.trials._driver.records import Records
 from pyobjstore.trials._errors import ExperimentError
-from pyobjstore.trials._layout import CheckpointFile, checkpoint_files
-from pyobjstore.trials._live import LiveTrial
-from pyobjstore.trials._progress import Progress
-from pyobjstore.trials._records import Records
+from pyobjstore.trials._folder.checkpoints import Checkpoint, Saver, size_with_contents
+from pyobjstore.trials._folder.layout import CheckpointFile, checkpoint_files
 from pyobjstore.trials._trial import Trial, latest_checkpoint
 
 _RETRY_SECONDS = 5.0

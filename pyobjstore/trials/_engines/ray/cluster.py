@@ -12,8 +12,7 @@ from typing import Any
 
 import ray
 
-from pyobjstore import ResourceError
-from pyobjstore.trials._resources import UNIT, Amounts, describe, natural
+from pyobjstore.trials._engines.resources import UNIT, Amounts, describe, how_many_fit, natural
 
 _RAY_NAMES = {"cpu": "CPU", "gpu": "GPU"}
 _RAY_STEP = UNIT // 10_000  # Ray counts in these
@@ -124,9 +123,9 @@ class Cluster:
             "enable_task_events": False,  # Ray would record every message for its dashboard
         }
 
-    def shortage(self) -> ResourceError:
+    def shortage(self) -> str:
         most = {name: max((node.get(name, 0) for node in self.nodes), default=0) for name in self.request}
-        return ResourceError(
+        return (
             f"Each trial asks for {describe(self.request)}, but no node of the Ray cluster has that now "
             f"({len(self.nodes)} alive, with at most {describe(most)} each)."
         )
@@ -136,8 +135,7 @@ class Cluster:
         self._watcher.join(0.2)
 
     def _count(self, nodes: list[Amounts]) -> int:
-        request = self.request or {"cpu": UNIT}
-        return sum(min(_fits(name, node.get(name, 0), request[name]) for name in request) for node in nodes)
+        return sum(how_many_fit(self.request, node) for node in nodes)
 
     def _watch(self) -> None:
         # Any call would connect again if the program has shut Ray down.
@@ -147,9 +145,3 @@ class Cluster:
             except Exception as error:
                 _log.debug("Ray's table of nodes cannot be read just now: %s", error)
             self.capacity = self._count(self.nodes)
-
-
-def _fits(name: str, available: int, wanted: int) -> int:
-    if name == "gpu" and wanted < UNIT:  # a fraction never spans two devices
-        return available // UNIT * (UNIT // wanted)
-    return available // wanted

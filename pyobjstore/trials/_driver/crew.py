@@ -6,8 +6,8 @@ from collections.abc import Hashable, Iterator
 from typing import Any
 
 from pyobjstore import WorkerDiedError
-from pyobjstore.trials._engine import Engine, Lost
-from pyobjstore.trials._live import LiveTrial
+from pyobjstore.trials._driver.live import LiveTrial
+from pyobjstore.trials._engines.interface import Engine, Lost
 from pyobjstore.trials._messages import Ready
 
 _FALSE_STARTS = 10

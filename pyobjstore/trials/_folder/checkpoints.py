@@ -11,8 +11,8 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from pyobjstore import Ref
-from pyobjstore.trials._files import save_object
-from pyobjstore.trials._layout import CheckpointFile, checkpoint_files
+from pyobjstore.trials._folder.files import Cancelled, save_object
+from pyobjstore.trials._folder.layout import CheckpointFile, checkpoint_files
 
 _TRIES = 3
 _RETRY_SECONDS = 0.1
@@ -33,10 +33,6 @@ def size_with_contents(ref: Ref[Any]) -> int:
         seen.update(inner)
         unvisited += inner
     return sum(found.nbytes for found in seen)
-
-
-class _Cancelled(BaseException):
-    pass
 
 
 class Saver:
@@ -103,7 +99,7 @@ class Saver:
         self._nbytes += sign * checkpoint.nbytes
 
     def _work(self) -> None:
-        with contextlib.suppress(_Cancelled):
+        with contextlib.suppress(Cancelled):
             while True:
                 self._save_next()
 
@@ -150,4 +146,4 @@ class Saver:
 
     def _check(self) -> None:
         if self._closing:
-            raise _Cancelled
+            raise Cancelled

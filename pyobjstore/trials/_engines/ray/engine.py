@@ -1,4 +1,4 @@
-"""The engine for a Ray cluster. Ray places seats (_ray_seat.py), and each worker takes the first free one.
+"""The engine for a Ray cluster. Ray places seats (seat.py), and each worker takes the first free one.
 
 A worker is never promised a seat that Ray has yet to place, so a full cluster or a slow autoscaler holds
 nothing up. Seats that no worker wants are given back.
@@ -24,11 +24,13 @@ except ImportError as error:
 
 from pyobjstore import InvalidArgumentError, ObjectNotFoundError, ResourceError, serve
 from pyobjstore.remote import TransferError
-from pyobjstore.trials import _ray_cluster, _ray_seat
-from pyobjstore.trials._engine import Engine, EngineSettings, Lost
-from pyobjstore.trials._messages import Begun, refs_in
-from pyobjstore.trials._ray_seat import CutOff, Dismiss, Launch, Leave, Plan, Seated
-from pyobjstore.trials._resources import UNIT, require, thread_count
+from pyobjstore.trials._engines.interface import EXIT_SECONDS, Engine, EngineSettings, Lost
+from pyobjstore.trials._engines.ray import protocol
+from pyobjstore.trials._engines.ray.cluster import Cluster, Connection
+from pyobjstore.trials._engines.ray.protocol import CutOff, Dismiss, Launch, Leave, Plan, Seated
+from pyobjstore.trials._engines.ray.seat import Seat
+from pyobjstore.trials._engines.resources import UNIT, require, thread_count
+from pyobjstore.trials._messages import Begun
 
 _OPTIONS = ("address", "advertise", "host", "init", "port", "tls", "wait_for_nodes")
 _SPARE_SECONDS = 0.5  # how long a seat may be unwanted before it is given back
@@ -73,11 +75,9 @@ class RayEngine(Engine):
         self._cut_offs = 0
         with contextlib.ExitStack() as stack:
             init = {"address": options.get("address"), **options.get("init", {})}
-            self._ray = stack.enter_context(contextlib.closing(_ray_cluster.Connection(settings.total, init)))
-            self._cluster = stack.enter_context(
-                contextlib.closing(_ray_cluster.Cluster(request, settings.total))
-            )
-            self._check_request("gpu" in request)
+            self._ray = stack.enter_context(contextlib.closing(Connection(settings.total, init)))
+            self._cluster = stack.enter_context(contextlib.closing(Cluster(request, settings.total)))
+            self._check_request(settings)
             host = options.get("host") or ray.util.get_node_ip_address()
             self._server = stack.enter_context(
                 serve(
@@ -87,10 +87,10 @@ class RayEngine(Engine):
             self._fetcher = ThreadPoolExecutor(_FETCHES_AT_ONCE, "trials-ray-fetch")
             stack.callback(self._fetcher.shutdown, wait=False, cancel_futures=True)
             self._plan = Plan(thread_count(request), "gpu" in request, options.get("tls"), list(sys.path))
-            self._seat_class = ray.remote(max_concurrency=2, **self._cluster.actor_options())(_ray_seat.Seat)
+            self._seat_class = ray.remote(max_concurrency=2, **self._cluster.actor_options())(Seat)
             self._parts = stack.pop_all()
 
-    def _check_request(self, uses_gpus: bool) -> None:
+    def _check_request(self, settings: EngineSettings) -> None:
         cluster = self._cluster
         # A table with nothing in it is no evidence: Ray gives one while nodes come and go.
         if not cluster.capacity and any(cluster.nodes) and not self._waits_for_nodes:
@@ -98,11 +98,7 @@ class RayEngine(Engine):
                 f"{cluster.shortage()} Ask for less, or wait for an autoscaler with "
                 "engine_options={'wait_for_nodes': True}."
             )
-        if not uses_gpus and any(node.get("gpu") for node in cluster.nodes):
-            self._warn(
-                "The cluster has GPUs, but trials ask for none and so see none. "
-                "Pass resources={'gpu': 1}, or a fraction, to use them."
-            )
+        settings.point_out_unused(sum(node.get("gpu", 0) for node in cluster.nodes) // UNIT, "The cluster")
 
     def room(self) -> bool:
         # An autoscaler sees demand only in actors that wait, so these may be as many again as those that fit.
@@ -155,7 +151,7 @@ class RayEngine(Engine):
                     self.dismiss(worker, kill=True)
                 for seat in list(self._seats):
                     self._give_back(seat)
-                deadline = time.monotonic() + (0.3 if hurry else _ray_seat.EXIT_SECONDS + 1)
+                deadline = time.monotonic() + (0.3 if hurry else EXIT_SECONDS + 1)
                 while self._seats and (left := deadline - time.monotonic()) > 0:
                     self.poll(left)
             finally:
@@ -204,7 +200,7 @@ class RayEngine(Engine):
     # Messages
 
     def _tell(self, seat: _Seat, command: Any) -> None:
-        numbered = (seat.commands, _ray_seat.pack(command, self._server.token))
+        numbered = (seat.commands, protocol.pack(command, self._server.token))
         seat.commands += 1
         if seat in self._unheard:
             self._listen(seat, numbered)
@@ -223,16 +219,17 @@ class RayEngine(Engine):
         call.future().add_done_callback(deliver)
 
     def _take_in(self, seat: _Seat, news: Any, events: list[tuple[Hashable, Any]]) -> None:
-        """`news` is an error, a seat's packed events, or its events once their Refs are here."""
+        """`news` is an error, a seat's packed events, or its events once their checkpoints are here."""
         if seat not in self._seats:
             return
         if isinstance(news, BaseException):
             return self._lose(seat, news, events)
         if isinstance(news, bytes):
-            news = _ray_seat.unpack(news)
-            if any(ref.is_remote or not ref.exists() for _, message in news for ref in refs_in(message)):
-                self._fetcher.submit(self._fetch, seat, news)
+            news = protocol.unpack(news)
+            if any(protocol.needs_fetch(message) for _, message in news):
+                self._fetcher.submit(lambda: self._inbox.put((seat, _with_checkpoints(news))))
                 return
+            news = _with_checkpoints(news)
         for worker, message in news:
             if isinstance(message, Seated):
                 seat.placed = True
@@ -241,20 +238,6 @@ class RayEngine(Engine):
             elif worker == seat.worker:
                 events.append((worker, self._translate(seat, message)))
         self._unheard.add(seat)
-
-    def _fetch(self, seat: _Seat, news: list[tuple[int, Any]]) -> None:
-        for index, (worker, message) in enumerate(news):
-            try:
-                _ray_seat.bring_here(refs_in(message))
-            except Exception as error:
-                # What came before still counts. A node that is gone is no fault of the trial's.
-                lost = Lost(
-                    f"Its checkpoint did not reach the driver: {error}",
-                    isinstance(error, TransferError | ObjectNotFoundError),
-                )
-                news[index:] = [(worker, lost), (worker, Leave())]
-                break
-        self._inbox.put((seat, news))
 
     def _translate(self, seat: _Seat, message: Any) -> Any:
         self._has_begun |= isinstance(message, Begun)
@@ -286,3 +269,16 @@ class RayEngine(Engine):
             events.append((seat.worker, Lost(f"Its Ray worker or node was lost: {error}", blameless)))
         elif not seat.placed and self._unseated:
             events.append((self._unseated.popleft(), Lost(f"Ray could not start a worker: {error}")))
+
+
+def _with_checkpoints(news: list[tuple[int, Any]]) -> list[tuple[int, Any]]:
+    """A seat's events, up to a checkpoint that cannot be brought here, which ends the seat."""
+    brought = []
+    for worker, message in news:
+        try:
+            brought.append((worker, protocol.bring_here(message)))
+        except Exception as error:
+            node_is_gone = isinstance(error, TransferError | ObjectNotFoundError)
+            lost = Lost(f"Its checkpoint did not reach the driver: {error}", blameless=node_is_gone)
+            return [*brought, (worker, lost), (worker, Leave())]
+    return brought

@@ -1,0 +1,102 @@
+"""What the driver and a seat say to each other, besides the worker's own messages.
+
+Refs travel as tokens, and their bytes by Flight. A small checkpoint comes inside its report instead.
+"""
+
+from __future__ import annotations
+
+import io
+import pickle
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from pyobjstore import Error, Ref, job_store
+from pyobjstore.trials._messages import Report
+
+_ENCLOSED_BYTES = 64 * 1024  # Ray sends a result of over 100 KiB through its own store
+
+
+class Plan(NamedTuple):
+    """What a seat is made with."""
+
+    threads: int
+    uses_gpus: bool
+    tls: Any
+    path: list[str]  # the driver's, for nodes that share its files
+
+
+class Launch(NamedTuple):
+    worker: int
+
+
+class Dismiss(NamedTuple):
+    kill: bool
+
+
+class Leave(NamedTuple):
+    """To a seat: finish. From a seat: it has."""
+
+
+class Seated(NamedTuple):
+    """A seat's first event."""
+
+
+class CutOff(NamedTuple):
+    """The seat could not fetch what a trial needs."""
+
+    error: Error
+
+
+class _Pickler(pickle.Pickler):
+    token_of: Callable[[Ref[Any]], str]
+
+    def persistent_id(self, value: Any) -> str | None:
+        return self.token_of(value) if isinstance(value, Ref) else None
+
+
+class _Unpickler(pickle.Unpickler):
+    def persistent_load(self, token: str) -> Ref[Any]:
+        return Ref.from_token(token)
+
+
+def pack(message: Any, token_of: Callable[[Ref[Any]], str]) -> bytes:
+    """A pickle that takes no ticket, so that a lost node strands nothing."""
+    pickler = _Pickler(buffer := io.BytesIO(), protocol=5)
+    pickler.token_of = token_of
+    pickler.dump(message)
+    return buffer.getvalue()
+
+
+def unpack(data: bytes) -> Any:
+    return _Unpickler(io.BytesIO(data)).load()
+
+
+class _Enclosed(NamedTuple):
+    report: Report  # without its checkpoint
+    frame: bytes
+
+
+def enclose(message: Any) -> Any:
+    checkpoint = _checkpoint_of(message)
+    if checkpoint is None or checkpoint.nbytes > _ENCLOSED_BYTES or checkpoint.refs():
+        return message
+    return _Enclosed(message._replace(checkpoint=None), bytes(checkpoint.frame()))
+
+
+def needs_fetch(message: Any) -> bool:
+    return _checkpoint_of(message) is not None
+
+
+def bring_here(message: Any) -> Any:
+    """The worker's message, with any checkpoint held in this job's store."""
+    if isinstance(message, _Enclosed):
+        with job_store().create_frame(len(message.frame)) as draft:
+            draft.write(0, message.frame)
+        return message.report._replace(checkpoint=draft.ref)
+    if (checkpoint := _checkpoint_of(message)) is not None:
+        checkpoint.frame()
+    return message
+
+
+def _checkpoint_of(message: Any) -> Ref[Any] | None:
+    return message.checkpoint if isinstance(message, Report) else None
