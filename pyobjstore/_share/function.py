@@ -69,7 +69,7 @@ class SharedFunction(Generic[T]):
         return target
 
     @contextlib.contextmanager
-    def _loaded_as_script(self) -> Iterator[Callable[..., T]]:
+    def loaded_as_script(self) -> Iterator[Callable[..., T]]:
         """For a trial's worker: `load`, with the script's definitions in __main__, where pickle looks.
 
         What the block does to the script's classes does not reach the next one.

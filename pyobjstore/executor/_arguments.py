@@ -9,20 +9,22 @@ from __future__ import annotations
 
 import enum
 import operator
+import pickle
 import sys
 import weakref
 from collections import Counter
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from types import BuiltinFunctionType, CodeType, FunctionType, ModuleType
 from typing import Any
 
 import numpy as np
 
-from pyobjstore import Pickler, Ref, Serialized, serialize
-from pyobjstore.executor import _task
+from pyobjstore import Pickler, Ref, Serialized, put, serialize
+from pyobjstore.executor import _plain, _task
 from pyobjstore.executor._fingerprint import fingerprint, goes_by_value
-from pyobjstore.workers import INLINE_BYTES, Parcel
+from pyobjstore.workers import INLINE_BYTES, PACKET_BYTES, Parcel
 
+_MAX_BODY_BYTES = PACKET_BYTES - 64
 _MAX_ARRAYS = 16  # each costs a mapping in the worker
 _SAMPLED_ITEMS = 64
 _MAX_FRAMES = 64
@@ -46,12 +48,14 @@ class Copy:
 
 
 class PackedCall:
-    __slots__ = ("copies", "inline_bytes", "parcel")
+    """`body` is what `_task` loads. It names its objects by token, so `refs` and `copies` keep them alive."""
 
-    def __init__(self, parcel: Parcel, copies: list[Copy]) -> None:
-        self.parcel = parcel
+    __slots__ = ("body", "copies", "refs")
+
+    def __init__(self, body: bytes, refs: list[Ref[Any]], copies: Sequence[Copy] = ()) -> None:
+        self.body = body
+        self.refs = refs
         self.copies = copies
-        self.inline_bytes = len(parcel.frame) if isinstance(parcel.frame, bytes) else 0
 
 
 class Packer:
@@ -61,11 +65,13 @@ class Packer:
         self._frames: dict[int, tuple[list[Any], int, bytes | None]] = {}
 
     def pack(self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> PackedCall:
-        packing = _Packing(self)
         frame = self._frame_of(function) if type(function) is FunctionType else None
-        serialized = packing.serialize(
-            (function, args, kwargs) if frame is None else (None, args, kwargs, frame)
-        )
+        call = (function, args, kwargs) if frame is None else (None, args, kwargs, frame)
+        if (plain := _plain.dump_call(call)) is not None:
+            self._wait_for_room(len(plain[0]))
+            return PackedCall(*plain)
+        packing = _Packing(self)
+        serialized = packing.serialize(call)
         if frame is not None and packing.met_code:  # an argument may share the function's globals
             serialized = packing.serialize((function, args, kwargs))
         if serialized.nbytes > INLINE_BYTES:
@@ -78,7 +84,11 @@ class Packer:
         else:
             self._wait_for_room(serialized.nbytes)
             parcel = Parcel.of(serialized)
-        return PackedCall(parcel, packing.copies)
+        body, refs = pickle.dumps(list(parcel.spell())), parcel.held()
+        if len(body) > _MAX_BODY_BYTES:  # hundreds of tokens
+            refs = [put(parcel.spell()), *refs]
+            body = pickle.dumps(refs[0].token)
+        return PackedCall(body, refs, packing.copies)
 
     def _frame_of(self, function: FunctionType) -> bytes | None:
         """The serialized form of a function that goes by value, if it can be used again."""

@@ -6,7 +6,6 @@ import concurrent.futures
 import functools
 import importlib.util
 import itertools
-import math
 import operator
 import sys
 import weakref
@@ -55,7 +54,7 @@ class Executor(concurrent.futures.Executor):
     ) -> None:
         self._max_workers = _positive("max_workers", max_workers) or cpu_count()  # Dask reads this name
         threads = _positive("threads_per_worker", threads_per_worker) or default_threads(self._max_workers)
-        max_tasks = _positive("max_tasks_per_child", max_tasks_per_child) or math.inf
+        max_tasks = _positive("max_tasks_per_child", max_tasks_per_child)
         limit = None if max_queued_bytes is None else parse_size(max_queued_bytes)
         if initializer is not None and not callable(initializer):
             raise TypeError("initializer must be a callable")
@@ -105,6 +104,9 @@ class Executor(concurrent.futures.Executor):
         """Shut down now: cancel the waiting tasks, and fail the running ones with `WorkerDiedError`."""
         self._manager.shut_down(cancel=True, kill=True)
         self._manager.join()
+
+    def __repr__(self) -> str:
+        return f"<Executor: {self._manager.summary()}>"
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
         if kind is not None and issubclass(kind, KeyboardInterrupt):  # workers do not hear Ctrl-C

@@ -11,6 +11,7 @@ from types import BuiltinFunctionType, CodeType, FunctionType, ModuleType
 from typing import Any
 
 import numpy as np
+from cloudpickle.cloudpickle import list_registry_pickle_by_value
 
 _MAX_PARTS = 200
 _MAX_TEXT = 4096
@@ -18,9 +19,10 @@ _CONSTANTS = frozenset({type(None), bool, int, float, complex, range, np.ufunc})
 
 
 def goes_by_value(definition: Any) -> bool:
-    name = definition.__qualname__
+    """False only if it is certain to go by name."""
     module = definition.__module__
-    return module == "__main__" or getattr(sys.modules.get(module), name, None) is not definition
+    is_importable = getattr(sys.modules.get(module), definition.__qualname__, None) is definition
+    return module == "__main__" or not is_importable or bool(list_registry_pickle_by_value())
 
 
 def fingerprint(function: FunctionType) -> list[Any] | None:
@@ -62,7 +64,7 @@ def fingerprint(function: FunctionType) -> list[Any] | None:
 
 def _is_fixed(part: Any, kind: type) -> bool:
     if kind is ModuleType:
-        return sys.modules.get(part.__name__) is part
+        return sys.modules.get(part.__name__) is part and not list_registry_pickle_by_value()
     if kind is str or kind is bytes:
         return len(part) <= _MAX_TEXT
     if kind is BuiltinFunctionType:

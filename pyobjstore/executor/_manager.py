@@ -1,57 +1,38 @@
-"""The Executor's queue, and the thread that hands its tasks to workers.
+"""The thread that starts an Executor's workers, reads their replies and buries them.
 
-Only that thread touches the workers. Other threads share the queue with it, under one lock.
+Only that thread touches the workers. It shares the backlog with the others.
 """
 
 from __future__ import annotations
 
-import contextlib
 import logging
 import os
 import select
 import sys
 import threading
 import time
-from collections import Counter, OrderedDict
 from collections.abc import Callable
-from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import Any
 
 from pyobjstore import WorkerDiedError
 from pyobjstore.executor import _task
-from pyobjstore.executor._arguments import Copy, PackedCall
-from pyobjstore.workers import Launcher, Worker
+from pyobjstore.executor._arguments import PackedCall
+from pyobjstore.executor._backlog import Backlog, Outcome, Task
+from pyobjstore.workers import Launcher, Parcel, Worker
 
 _log = logging.getLogger("pyobjstore.executor")
 _MAX_FAILED_STARTS = 3  # rounds of them, in a row
 _EXIT_SECONDS = 5.0
 # While tasks are queued, outcomes are announced this often. Waking the caller for each one is slow.
-_ANNOUNCE_MS = 1
-
-
-class Task(Future[Any]):
-    def __init__(self, call: PackedCall, manager: Manager) -> None:
-        super().__init__()
-        self.call: PackedCall | None = call
-        self.manager: Manager | None = manager
-
-    def cancel(self) -> bool:
-        manager = self.manager
-        if manager is None or not manager.withdraw(self):
-            return super().cancel()
-        super().cancel()
-        self.set_running_or_notify_cancel()  # wakes concurrent.futures.wait
-        return True
+_ANNOUNCE_SECONDS = 0.001
 
 
 @dataclass(eq=False)
-class _Slot:
+class _Member:
     worker: Worker
-    tasks_left: float
+    seat: int | None  # in the queue, until it retires
     is_ready: bool = False
-    is_retired: bool = False
-    task: Task | None = None
 
 
 class Manager:
@@ -60,105 +41,56 @@ class Manager:
         launcher: Launcher,
         initializer: PackedCall,
         max_workers: int,
-        max_tasks: float,
+        max_tasks: int | None,
         max_bytes: Callable[[], int],
     ) -> None:
         self._initializer: PackedCall | None = initializer
         self._launcher = launcher
         self._max_workers = max_workers
         self._max_tasks = max_tasks
-        self._max_bytes = max_bytes
-        self._owner = os.getpid()
-
-        self._lock = threading.RLock()  # a finalizer may shut down from inside any call
-        self._room = threading.Condition(self._lock)
-        self._waiting_for_room = 0
-        self._queue: OrderedDict[Task, None] = OrderedDict()
-        self._unfinished = 0
-        self._bytes = 0
-        self._users: Counter[Copy] = Counter()
-        self._closing = False
+        self._backlog = Backlog(max_workers, max_bytes)
         self._killing = False
         self._broken: tuple[str, BaseException] | None = None
 
-        self._slots: dict[int, _Slot] = {}
-        self._idle: list[_Slot] = []
-        self._resend: list[Task] = []  # running, but their worker died before it read them
-        self._outcomes: list[tuple[Task, bool, Any]] = []
+        self._members: dict[int, _Member] = {}
+        self._free_seats = list(range(max_workers))
+        self._outcomes: list[Outcome] = []
         self._announced_at = 0.0
-        self._active = 0
-        self._starting = 0
         self._failed_starts = 0
-        self._poller = select.poll()
-        self._wakeup = os.eventfd(0)
-        self._poller.register(self._wakeup, select.POLLIN)
         self._finished = threading.Event()
         self._thread = threading.Thread(target=self._run, name="pyobjstore-executor", daemon=True)
         _managers.add(self)
         self._thread.start()
 
     def check_open(self) -> None:
-        if os.getpid() != self._owner:
+        if os.getpid() != self._backlog.owner:
             raise RuntimeError("An Executor cannot be used after a fork: make a new one in this process.")
-        if self._broken:
-            raise self._broken_error()
-        if self._closing:
-            raise RuntimeError("cannot schedule new futures after shutdown")
+        if self._broken or self._backlog.is_closing:
+            raise self._refusal()
 
     def wait_for_room(self, nbytes: int) -> None:
-        """Every worker may have a task, however large. Further ones wait until they fit."""
-        if self._has_room(nbytes) or threading.current_thread() is self._thread:  # a done-callback
-            return
-        with self._lock:
-            self._waiting_for_room += 1
-            try:
-                self._room.wait_for(lambda: self._closing or self._has_room(nbytes))
-            finally:
-                self._waiting_for_room -= 1
-
-    def _has_room(self, nbytes: int) -> bool:
-        return self._unfinished < self._max_workers or self._bytes + nbytes <= self._max_bytes()
+        # A done-callback would wait for its own thread.
+        if not self._backlog.has_room(nbytes) and threading.current_thread() is not self._thread:
+            self._backlog.wait_for_room(nbytes)
 
     def add(self, call: PackedCall) -> Task:
-        task = Task(call, self)
-        with self._lock:
-            self.check_open()
-            self._queue[task] = None
-            self._unfinished += 1
-            self._bytes += call.inline_bytes
-            for copy in call.copies:
-                self._users[copy] += 1
-                if self._users[copy] == 1:
-                    self._bytes += copy.nbytes
-            if self._unfinished <= self._max_workers:
-                self._wake()
+        if (task := self._backlog.add(call)) is None:
+            raise self._refusal()
         return task
 
-    def withdraw(self, task: Task) -> bool:
-        with self._lock:
-            if task not in self._queue:
-                return False
-            del self._queue[task]
-            self._release(task)
-            if self._closing:
-                self._wake()
-            return True
-
     def shut_down(self, *, cancel: bool = False, kill: bool = False) -> None:
-        if os.getpid() != self._owner:
+        if os.getpid() != self._backlog.owner:
             return
-        with self._lock:
-            self._closing = True
-            self._room.notify_all()
-            queued = list(self._queue) if cancel else []
-        for task in queued:
+        self._backlog.stop_adding()
+        for task in (
+            reversed(self._backlog.unfinished()) if cancel else ()
+        ):  # workers are taking from the front
             task.cancel()
-        with self._lock:
-            self._killing |= kill
-            self._wake()
+        self._killing |= kill
+        self._backlog.wake_manager()
 
     def join(self) -> None:
-        if os.getpid() != self._owner or threading.current_thread() is self._thread:
+        if os.getpid() != self._backlog.owner or threading.current_thread() is self._thread:
             return
         try:
             self._finished.wait()
@@ -168,35 +100,18 @@ class Manager:
             raise
         self._thread.join()
 
-    def _wake(self) -> None:
-        if self._wakeup >= 0:
-            os.eventfd_write(self._wakeup, 1)
-
-    def _release(self, task: Task) -> None:
-        with self._lock:
-            call, task.call, task.manager = task.call, None, None
-            assert call is not None
-            self._unfinished -= 1
-            self._bytes -= call.inline_bytes
-            for copy in call.copies:
-                self._users[copy] -= 1
-                if not self._users[copy]:
-                    del self._users[copy]
-                    self._bytes -= copy.nbytes
-            if self._waiting_for_room:
-                self._room.notify_all()
+    def summary(self) -> str:
+        if self._broken or self._finished.is_set():
+            return "broken" if self._broken else "shut down"
+        tasks = self._backlog.unfinished()
+        running = sum(task.running() for task in tasks)
+        workers = f"{self._backlog.workers} of {self._max_workers} workers started"
+        return f"{workers}, tasks: {running} running and {len(tasks) - running} waiting"
 
     def _run(self) -> None:
         try:
-            while not (self._killing or self._broken or (self._closing and not self._unfinished)):
-                self._dispatch()
-                if not self._queue or time.monotonic() - self._announced_at >= _ANNOUNCE_MS / 1000:
-                    self._announce()
-                for descriptor, _ in self._poller.poll(_ANNOUNCE_MS if self._outcomes else None):
-                    if descriptor == self._wakeup:
-                        os.eventfd_read(self._wakeup)
-                    else:
-                        self._receive(self._slots[descriptor])
+            while self._take_turn():
+                pass
         except BaseException as error:
             self._broken = f"it could not run its workers ({error!r})", error
         try:
@@ -204,132 +119,117 @@ class Manager:
             self._stop_workers()
         finally:
             self._initializer = None
-            with self._lock:
-                os.close(self._wakeup)
-                self._wakeup = -1
             _managers.discard(self)
             self._finished.set()
 
-    def _dispatch(self) -> None:
-        while self._idle and (task := self._next_task()) is not None:
-            slot = self._idle.pop()
-            slot.task = task
-            assert task.call is not None
-            try:
-                slot.worker.send_parcel(task.call.parcel)
-            except MemoryError as error:
-                self._idle.append(slot)
-                self._settle(slot, False, error)
-        while self._active < self._max_workers and self._starting < len(self._queue) + len(self._resend):
-            assert self._initializer is not None
-            worker = self._launcher.start(_task.serve)
-            worker.send_parcel(self._initializer.parcel)
-            self._slots[worker.fileno()] = _Slot(worker, self._max_tasks)
-            self._poller.register(worker, select.POLLIN)
-            self._active += 1
-            self._starting += 1
+    def _take_turn(self) -> bool:
+        backlog = self._backlog
+        self._outcomes += backlog.exchange()
+        if self._killing or self._broken or (backlog.is_closing and not backlog):
+            return False
+        while self._free_seats and backlog.workers < len(backlog):
+            self._start_worker()
+        if len(backlog) <= self._max_workers or time.monotonic() - self._announced_at >= _ANNOUNCE_SECONDS:
+            self._announce()
+        for descriptor, _ in backlog.events.poll(_ANNOUNCE_SECONDS if self._outcomes else None, 64):
+            if descriptor in self._members:
+                self._receive(self._members[descriptor])
+        return True
 
-    def _next_task(self) -> Task | None:
-        if self._resend:
-            return self._resend.pop()
-        with self._lock:
-            if not self._queue:
-                return None
-            task = self._queue.popitem(last=False)[0]
-            task.set_running_or_notify_cancel()
-            return task
+    def _start_worker(self) -> None:
+        assert self._initializer is not None
+        seat = self._free_seats.pop()
+        self._backlog.workers += 1
+        worker = self._launcher.start(
+            _task.serve, self._initializer.body, self._max_workers, seat, self._max_tasks
+        )
+        worker.send_descriptors(self._backlog.queue.descriptors)
+        self._members[worker.fileno()] = _Member(worker, seat)
+        self._backlog.events.register(worker, select.EPOLLIN)
 
-    def _receive(self, slot: _Slot) -> None:
+    def _receive(self, member: _Member) -> None:
+        self._outcomes += self._backlog.exchange()  # what it sent earlier
         try:
-            succeeded, value = slot.worker.receive()
+            label, parcel = member.worker.receive_parcel()
         except WorkerDiedError as error:
-            self._bury(slot, error.with_traceback(None))
+            self._bury(member, error.with_traceback(None))
             return
-        except BaseException as error:  # a result that cannot be unpickled here
-            succeeded, value = False, error
-        else:
-            value = value if succeeded else value.exception()
-        if not slot.is_ready:
-            slot.is_ready = True
-            self._starting -= 1
+        if label == _task.READY:
+            member.is_ready = True
             self._failed_starts = 0
-            self._idle.append(slot)
-            if not succeeded:
-                self._broken = f"its preload or initializer raised {value!r}", value
-            return
-        slot.tasks_left -= 1
-        if slot.tasks_left:
-            self._idle.append(slot)
-        else:
-            slot.is_retired = True
-            self._active -= 1
-            slot.worker.dismiss()
-        self._settle(slot, succeeded, value)
-
-    def _settle(self, slot: _Slot, succeeded: bool, value: Any) -> None:
-        task, slot.task = slot.task, None
-        assert task is not None
-        self._release(task)
-        self._outcomes.append((task, succeeded, value))
+        elif label == _task.RETIRED:
+            self._unseat(member)
+        elif label == _task.FAILED_TO_START:
+            cause = _open(parcel)[1]
+            self._broken = f"its preload or initializer raised {cause!r}", cause
+        elif (task := self._backlog.finish(label)) is not None:
+            self._outcomes.append((task, *_open(parcel)))
 
     def _announce(self) -> None:
         if self._outcomes:
             outcomes, self._outcomes = self._outcomes, []
             for outcome in outcomes:
+                self._backlog.interrupt_watch(outcome[0])
                 _resolve(*outcome)
             self._announced_at = time.monotonic()
 
-    def _bury(self, slot: _Slot, error: WorkerDiedError) -> None:
-        self._poller.unregister(slot.worker)
-        del self._slots[slot.worker.fileno()]
-        slot.worker.kill()
-        self._active -= not slot.is_retired
-        if not slot.is_ready:
-            self._starting -= 1
+    def _bury(self, member: _Member, error: WorkerDiedError) -> None:
+        self._backlog.events.unregister(member.worker)
+        del self._members[member.worker.fileno()]
+        member.worker.kill()
+        if not member.is_ready:
             self._failed_starts += 1
             if self._failed_starts >= _MAX_FAILED_STARTS * self._max_workers:
                 self._broken = f"its workers keep dying before their first task ({error})", error
-        elif slot.task is None:
-            with contextlib.suppress(ValueError):
-                self._idle.remove(slot)
-        elif slot.worker.missed_message:
-            self._resend.append(slot.task)
-        else:
-            self._settle(slot, False, error)
+        elif member.seat is not None:
+            self._outcomes += self._backlog.exchange()
+            if (task := self._backlog.recover(member.seat)) is not None:
+                self._outcomes.append((task, False, error))
+        self._unseat(member)
+
+    def _unseat(self, member: _Member) -> None:
+        if member.seat is not None:
+            self._free_seats.append(member.seat)
+            self._backlog.workers -= 1
+            member.seat = None
 
     def _stop_workers(self) -> None:
-        with self._lock:
-            self._closing = True
-            self._room.notify_all()
-            abandoned = [*self._resend, *(slot.task for slot in self._slots.values() if slot.task)]
-            self._resend.clear()
-            abandoned += iter(self._next_task, None)
+        self._backlog.stop_adding()
         try:
             if not (self._killing or self._broken):
-                ready = [slot.worker for slot in self._slots.values() if slot.is_ready]
-                for worker in ready:
-                    worker.dismiss()
-                for worker in ready:
-                    worker.close(_EXIT_SECONDS)
+                self._backlog.queue.dismiss_workers()
+                for member in self._members.values():
+                    if member.is_ready:
+                        member.worker.close(_EXIT_SECONDS)
         finally:
             self._launcher.close()
-            self._slots.clear()
-            for task in abandoned:
-                self._release(task)
+            self._members.clear()
+            for task in self._backlog.close():
                 killed = WorkerDiedError("This task's worker was killed by SIGKILL, to stop its Executor.")
-                _resolve(task, False, self._broken_error() if self._broken else killed)
+                _resolve(task, False, self._refusal() if self._broken else killed)
 
-    def _broken_error(self) -> BaseException:
+    def _refusal(self) -> BaseException:
+        if self._broken is None:
+            return RuntimeError("cannot schedule new futures after shutdown")
         from concurrent.futures.process import BrokenProcessPool  # slow to import
 
-        assert self._broken is not None
         error = BrokenProcessPool(f"This Executor cannot run tasks, because {self._broken[0]}.")
         error.__cause__ = self._broken[1]
         return error
 
 
+def _open(reply: Parcel) -> tuple[bool, Any]:
+    try:
+        succeeded, value = reply.open()
+        return succeeded, value if succeeded else value.exception()
+    except BaseException as error:  # a result that cannot be unpickled here
+        return False, error
+
+
 def _resolve(task: Task, succeeded: bool, value: Any) -> None:
     try:
+        if task.done():  # by its watcher, which Ctrl-C then interrupted
+            return
         if succeeded:
             task.set_result(value)
         else:

@@ -7,16 +7,22 @@ so that they see what the initializer set. Other globals are as they were when t
 from __future__ import annotations
 
 import importlib
+import itertools
 import os
+import pickle
 import sys
 from collections.abc import Callable
 from types import FunctionType
 from typing import Any
 
 from pyobjstore import Ref, script_classes, serialize
+from pyobjstore.executor import _plain
 from pyobjstore.executor._mappings import Mappings
+from pyobjstore.executor._queue import WorkerEnd
 from pyobjstore.workers import Channel, Failure, Parcel
 
+READY, FAILED_TO_START, RETIRED = -1, -2, -3  # labels of messages, besides the numbers of tasks
+_NOTHING = Parcel(b"", [])
 _IDLE_SECONDS = 0.02
 
 _initialized: set[str] = set()
@@ -54,33 +60,55 @@ def run_chunk(function: Callable[..., Any], chunk: list[tuple[Any, ...]]) -> lis
     return results
 
 
-def serve(channel: Channel) -> None:
-    """Answer each call with (True, result) or (False, Failure). The first is the initializer."""
+def serve(channel: Channel, initializer: bytes, seats: int, seat: int, max_tasks: int | None) -> None:
+    """Run the initializer, and then tasks from the queue until it ends."""
+    queue = WorkerEnd(channel.receive_descriptors(), seats, seat)
     namespace = main_globals()
     built_in = set(namespace)
+    if isinstance(reply := _answer(initializer, allow_plain=True), Parcel):  # it gives None, or fails
+        channel.send_parcel(reply, FAILED_TO_START)
+        return
+    channel.send_parcel(_NOTHING, READY)
+    _initialized.update(namespace.keys() - built_in)
+    script_classes.adopt_all()
+    lasting = built_in | _initialized
+    used_channel = False
+    for _ in itertools.islice(itertools.repeat(None), max_tasks):
+        while (body := queue.take(_IDLE_SECONDS if _mappings.end_task() else None)) is None:
+            pass  # a second end_task lets go of the mappings
+        # A plain reply must not overtake one that is still in the channel.
+        reply = _answer(body, allow_plain=not (used_channel and channel.has_unread()))
+        used_channel = isinstance(reply, Parcel)
+        if isinstance(reply, Parcel):
+            channel.send_parcel(reply, queue.number)
+        else:
+            queue.reply(reply)
+        del reply
+        script_classes.end_task()
+        for name in namespace.keys() - lasting:  # they may pin large objects
+            del namespace[name]
+    channel.send_parcel(_NOTHING, RETIRED)
+
+
+def _answer(body: Any, allow_plain: bool) -> bytes | Parcel:
+    """A plain result's pickle, or else a parcel of (True, result) or (False, Failure)."""
     worker = os.getpid()
-    is_first = True
-    while channel.wait():
-        try:
-            outcome: tuple[bool, Any] = True, _run(*channel.receive())
-            reply = Parcel.of(serialize((True, None) if is_first else outcome))
-        except BaseException as error:
-            reply = Parcel.of(serialize((False, Failure(error))))
+    try:
+        result = _run(*_load(body))
+        return (allow_plain and _plain.dump_result(result)) or Parcel.of(serialize((True, result)))
+    except BaseException as error:
+        return Parcel.of(serialize((False, Failure(error))))
+    finally:
         if os.getpid() != worker:  # a child that the task forked, and let return
             os._exit(0)
-        outcome = True, None
-        if is_first:
-            _initialized.update(namespace.keys() - built_in)
-            script_classes.adopt_all()
-            is_first = False
-        script_classes.end_task()
-        for name in namespace.keys() - _initialized - built_in:  # they may pin large objects
-            del namespace[name]
-        holds_mappings = _mappings.end_task()
-        channel.send_parcel(reply)
-        del reply
-        if holds_mappings and not channel.poll(_IDLE_SECONDS):
-            _mappings.end_task()
+
+
+def _load(body: Any) -> Any:
+    """The pickle of a plain call, of a spelled Parcel, or of the token of a stored spelling."""
+    call = pickle.loads(body)
+    if type(call) is tuple:
+        return call
+    return Parcel.spelled(*(Ref.from_token(call).get() if type(call) is str else call)).open()
 
 
 def _run(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any], frame: bytes | None = None) -> Any:

@@ -27,7 +27,6 @@ Worker
     .pid  .exitcode  .fileno()  .send(message)  .receive()  .poll(timeout=0)
     .dismiss()    asks it to exit, without waiting; receive() then raises, with .exitcode 0
     .close(timeout=5)    dismisses it, waits, then kills      .kill()    kills it and its descendants
-    .missed_message    after WorkerDiedError: it never read the last message, so sending that again is safe
     After WorkerDiedError, fileno() stays valid until close() or kill(): unregister it first.
 Channel (in the worker; send is safe from any thread)
     .send(message)  .receive() (EOFError once dismissed)  .poll(timeout=0)  iteration
@@ -46,13 +45,14 @@ Workers are in sessions of their own, so the terminal's Ctrl-C does not reach th
 all their descendants, when the parent does. A launcher that was killed is replaced by the next start().
 """
 
-from pyobjstore.workers._channel import INLINE_BYTES, Channel, Parcel
+from pyobjstore.workers._channel import INLINE_BYTES, PACKET_BYTES, Channel, Parcel, adopt_socket, socket_pair
 from pyobjstore.workers._environment import default_threads, is_library, is_library_path, limit_threads
 from pyobjstore.workers._failure import Failure, RemoteError, RemoteTraceback
 from pyobjstore.workers._parent import Launcher, Worker
 
 __all__ = [
     "INLINE_BYTES",
+    "PACKET_BYTES",
     "Channel",
     "Failure",
     "Launcher",
@@ -60,8 +60,10 @@ __all__ = [
     "RemoteError",
     "RemoteTraceback",
     "Worker",
+    "adopt_socket",
     "default_threads",
     "is_library",
     "is_library_path",
     "limit_threads",
+    "socket_pair",
 ]

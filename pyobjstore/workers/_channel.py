@@ -11,9 +11,11 @@ killed or interrupted. The packet is a marshalled tuple (received, note, body):
 
 from __future__ import annotations
 
+import fcntl
 import marshal
 import select
 import socket
+import termios
 import threading
 from collections import deque
 from collections.abc import Callable, Iterator
@@ -22,9 +24,9 @@ from typing import Any, NamedTuple
 from pyobjstore import Ref, Serialized, deserialize, job_store, put, serialize
 
 INLINE_BYTES = 48 * 1024
-_PACKET_BYTES = 64 * 1024
+PACKET_BYTES = 64 * 1024
 _RECHECK_SECONDS = 0.002
-_COPY_BYTES = 256 * 1024  # a process may keep many more small values than it can have mappings
+_MAX_DESCRIPTORS = 16
 
 
 def socket_pair() -> tuple[socket.socket, socket.socket]:
@@ -35,8 +37,11 @@ def socket_pair() -> tuple[socket.socket, socket.socket]:
 
 
 def adopt_socket(descriptor: int) -> socket.socket:
+    """For a new process, before it has threads."""
+    timeout = socket.getdefaulttimeout()
+    socket.setdefaulttimeout(None)  # or the socket would stop blocking, for all who share it
     end = socket.socket(fileno=descriptor)
-    end.setblocking(True)
+    socket.setdefaulttimeout(timeout)
     end.set_inheritable(False)
     return end
 
@@ -73,8 +78,18 @@ class Parcel:
         return cls(draft.ref, serialized.refs)
 
     def open(self) -> Any:
-        frame = self.frame if isinstance(self.frame, bytes) else self.frame.frame()
-        return deserialize(bytearray(frame) if len(frame) <= _COPY_BYTES else frame, self.refs)
+        frame = bytearray(self.frame) if isinstance(self.frame, bytes) else self.frame.frame()
+        return deserialize(frame, self.refs)
+
+    def spell(self) -> tuple[bytes | str, list[str]]:
+        """With tokens for its Refs, so the sender must keep `held()` until it has been opened."""
+        frame = self.frame if isinstance(self.frame, bytes) else self.frame.token
+        return frame, [ref.token for ref in self.refs]
+
+    @classmethod
+    def spelled(cls, frame: bytes | str, tokens: list[str]) -> Parcel:
+        refs: list[Ref[Any]] = [Ref.from_token(token) for token in tokens]
+        return cls(frame if isinstance(frame, bytes) else Ref.from_token(frame), refs)
 
     def matches(self, serialized: Serialized) -> bool:
         if self.refs != serialized.refs:
@@ -93,17 +108,15 @@ class Link:
     def __init__(self, end: socket.socket) -> None:
         self.socket = end
         self.unconfirmed: deque[tuple[int, list[Ref[Any]]]] = deque()
-        self.peer_missed_packets = False
         self._sent = 0
         self._received = 0
 
     def write(self, parcel: Parcel, note: Any = None) -> bool:
         """Send a message, and say whether it holds any objects."""
         held = parcel.held()
-        frame = parcel.frame if isinstance(parcel.frame, bytes) else parcel.frame.token
-        body = (frame, [ref.token for ref in parcel.refs] if held else ())
+        body = parcel.spell()
         packet = marshal.dumps((self._received, note, body))
-        if len(packet) > _PACKET_BYTES:
+        if len(packet) > PACKET_BYTES:
             overflow = put((note, body))
             held = [overflow, *held]
             packet = marshal.dumps((self._received, None, overflow.token))
@@ -119,11 +132,10 @@ class Link:
     def read(self) -> tuple[Parcel | None, Any, bool]:
         """The next packet's message, its note, and whether its sender holds objects for it."""
         try:
-            packet = self.socket.recv(_PACKET_BYTES)
+            packet = self.socket.recv(PACKET_BYTES)
         except ConnectionResetError:
             # A peer that left packets unread is reported once, ahead of those that it had sent.
-            self.peer_missed_packets = True
-            packet = self.socket.recv(_PACKET_BYTES)
+            packet = self.socket.recv(PACKET_BYTES)
         if not packet:
             raise EOFError("the other end of this worker's channel has closed it")
         received, note, body = marshal.loads(packet)
@@ -137,11 +149,7 @@ class Link:
             if not overflow.exists():
                 raise EOFError("the sender ended while its message was on the way")
             note, body = overflow.get()
-        frame, tokens = body
-        parcel = Parcel(
-            frame if isinstance(frame, bytes) else Ref.from_token(frame),
-            [Ref.from_token(token) for token in tokens],
-        )
+        parcel = Parcel.spelled(*body)
         self._received += 1
         return parcel, note, overflowed or bool(parcel.held())
 
@@ -160,10 +168,11 @@ class Channel:
         """Send a value. If it cannot be serialized or stored, nothing is sent."""
         self.send_parcel(Parcel.of(serialize(message)))
 
-    def send_parcel(self, parcel: Parcel) -> None:
+    def send_parcel(self, parcel: Parcel, label: int = 0) -> None:
+        """`label` can be read even if the parcel cannot be opened."""
         with self._sending:
             # Waiting for the receipt means that a crash after send() cannot lose what was sent.
-            if self._link.write(parcel, self._make_note()):
+            if self._link.write(parcel, (label, self._make_note())):
                 self._read_until(lambda: not self._link.unconfirmed)
 
     def receive(self) -> Any:
@@ -171,21 +180,25 @@ class Channel:
         self._read_until(self._inbox.__len__)
         return self._inbox.popleft().open()
 
+    def receive_descriptors(self) -> list[int]:
+        """What the parent passed to send_descriptors. It must be the next thing that it sent."""
+        return socket.recv_fds(self._link.socket, 1, _MAX_DESCRIPTORS)[1]
+
+    def has_unread(self) -> bool:
+        """Whether the parent has yet to receive something that was sent."""
+        return any(fcntl.ioctl(self._link.socket, termios.TIOCOUTQ, bytes(4)))
+
     def poll(self, timeout: float | None = 0) -> bool:
         """Whether receive() would return or raise without waiting."""
         return bool(self._inbox) or is_readable(self._link.socket, timeout)
 
     def __iter__(self) -> Iterator[Any]:
-        while self.wait():
+        while True:
+            try:
+                self._read_until(self._inbox.__len__)
+            except EOFError:
+                return
             yield self.receive()
-
-    def wait(self) -> bool:
-        """Wait until a message has come, or return False once the worker is dismissed."""
-        try:
-            self._read_until(self._inbox.__len__)
-        except EOFError:
-            return False
-        return True
 
     def _read_until(self, satisfied: Callable[[], object]) -> None:
         """One thread at a time reads the socket, for all that are waiting."""

@@ -45,11 +45,6 @@ class Worker:
             return None
         return -signal.SIGKILL if self._news[1] is None else int(self._news[1])
 
-    @property
-    def missed_message(self) -> bool:
-        """Whether a dead worker is known never to have read the last message sent to it."""
-        return self._link.peer_missed_packets
-
     def fileno(self) -> int:
         return self._link.socket.fileno()
 
@@ -62,15 +57,21 @@ class Worker:
         self.send_parcel(Parcel.of(serialize(message)))
 
     def send_parcel(self, parcel: Parcel) -> None:
-        try:
+        with contextlib.suppress(BrokenPipeError, ConnectionResetError):
             self._link.write(parcel)
-        except (BrokenPipeError, ConnectionResetError):
-            self._link.peer_missed_packets = True
+
+    def send_descriptors(self, descriptors: list[int]) -> None:
+        with contextlib.suppress(BrokenPipeError, ConnectionResetError):
+            socket.send_fds(self._link.socket, [b"\0"], descriptors, socket.MSG_NOSIGNAL)
 
     def receive(self) -> Any:
         """Wait for the next message. Raises WorkerDiedError when a dead worker has no more."""
+        return self.receive_parcel()[1].open()
+
+    def receive_parcel(self) -> tuple[int, Parcel]:
+        """The next message's label, and the message unopened."""
         try:
-            parcel, imports, wants_receipt = self._link.read()
+            parcel, (label, imports), wants_receipt = self._link.read()
         except EOFError:
             raise self._death() from None
         assert parcel is not None  # workers send no bare receipts
@@ -82,7 +83,7 @@ class Worker:
             except (BrokenPipeError, ConnectionResetError):
                 if not all(ref.exists() for ref in parcel.held()):  # they ended with their sender
                     raise self._death() from None
-        return parcel.open()
+        return label, parcel
 
     def dismiss(self) -> None:
         """Ask the worker to exit: its next receive() raises EOFError."""

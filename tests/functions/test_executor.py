@@ -170,7 +170,6 @@ def test_a_worker_killed_while_idle_fails_no_task():
             os.kill(pid, signal.SIGSTOP)
             eventually(lambda pid=pid: psutil.Process(pid).status() == psutil.STATUS_STOPPED)
             task = pool.submit(os.getpid)
-            eventually(task.running)
             os.kill(pid, signal.SIGKILL)
             assert task.result() != pid
             pid = task.result()

@@ -69,9 +69,9 @@ def _attempt(start: Start, send: Any, channel: Channel, loaded: contextlib.ExitS
     older_threads = set(threading.enumerate()) - {threading.current_thread()}
     try:
         recipe: Recipe = start.recipe.get()
-        trainable, params = loaded.enter_context(recipe.bundle._loaded_as_script())()
+        trainable, params = loaded.enter_context(recipe.bundle.loaded_as_script())()
         if isinstance(trainable, SharedFunction):
-            trainable = loaded.enter_context(trainable._loaded_as_script())
+            trainable = loaded.enter_context(trainable.loaded_as_script())
         params.update({key: ref.get() for key, ref in start.param_refs.items()})
         config = unpack(start.config, start.config_refs)
         config.update({key: value.get() for key, value in config.items() if isinstance(value, Ref)})
