@@ -5,7 +5,7 @@ _builder  look up, or lock, compile and publish
 _compiler runs the compiler and learns which files it read
 _inputs   tells whether those files have changed
 _cache    the folders, their manifests, listing and pruning
-_library  loads a build; _declarations and _pointers type its functions
+_library  loads a build; _declarations, _constness and _pointers type its functions
 """
 
 from __future__ import annotations

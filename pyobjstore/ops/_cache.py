@@ -7,12 +7,13 @@ from __future__ import annotations
 
 import contextlib
 import errno
+import functools
 import itertools
 import os
 import re
 import shutil
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
@@ -116,7 +117,16 @@ def _usable_build(folder: str) -> Build | None:
 
 def find_build(slot: str) -> Build | None:
     """A verified build whose inputs are as they were."""
-    return next(filter(None, map(_usable_build, _children(slot, _BUILD_PREFIX))), None)
+    # Each edit of a header leaves a build behind, and the one last used is nearly always the one wanted.
+    folders = sorted(_children(slot, _BUILD_PREFIX), key=_last_used, reverse=True)
+    return next(filter(None, map(_usable_build, folders)), None)
+
+
+def _last_used(folder: str) -> float:
+    try:
+        return os.stat(folder).st_mtime
+    except FileNotFoundError:  # pruned meanwhile
+        return 0
 
 
 @contextlib.contextmanager
@@ -191,7 +201,7 @@ def _slots(cache_dir: StrPath | None) -> list[str]:
     ]
 
 
-def _entries(slot: str) -> Iterator[CacheEntry]:
+def _entries(slot: str, digest_of: Callable[[str], str]) -> Iterator[CacheEntry]:
     for folder in _children(slot, _BUILD_PREFIX):
         manifest = read_record(f"{folder}/{_MANIFEST}")
         if manifest is None or not _is_intact(folder, manifest):
@@ -199,7 +209,8 @@ def _entries(slot: str) -> Iterator[CacheEntry]:
         else:
             # A relative path means something only in the builder's working folder.
             inputs = {path: entry for path, entry in manifest["inputs"].items() if os.path.isabs(path)}
-            state = "ready" if unchanged(inputs, filter(os.path.isabs, manifest["absent"])) else "stale"
+            absent = filter(os.path.isabs, manifest["absent"])
+            state = "ready" if unchanged(inputs, absent, digest_of) else "stale"
         try:
             nbytes, last_used = sum(map(os.path.getsize, _children(folder))), os.stat(folder).st_mtime
         except FileNotFoundError:  # pruned meanwhile
@@ -211,7 +222,8 @@ def _entries(slot: str) -> Iterator[CacheEntry]:
 
 def list_cache(cache_dir: StrPath | None = None) -> list[CacheEntry]:
     """The builds in the cache, the most recently used first."""
-    entries = [entry for slot in _slots(cache_dir) for entry in _entries(slot)]
+    digest_of = functools.cache(file_digest)  # every build names the compiler, which is tens of megabytes
+    entries = [entry for slot in _slots(cache_dir) for entry in _entries(slot, digest_of)]
     return sorted(entries, key=lambda entry: entry.last_used, reverse=True)
 
 
@@ -246,10 +258,9 @@ def _prune_slot(slot: str, entries: list[CacheEntry]) -> bool:
     with locked(slot, keep_waiting=lambda holder: False) as held:
         if not held:
             return False
-        with private_folder(slot) as bin_folder:  # a build leaves as it came, by one rename
-            for entry in entries:
-                with contextlib.suppress(FileNotFoundError):
-                    entry.path.parent.rename(f"{bin_folder}/{entry.path.parent.name}")
+        for entry in entries:  # a build leaves as it came, by one rename
+            with private_folder(slot) as bin_folder, contextlib.suppress(FileNotFoundError):
+                entry.path.parent.rename(f"{bin_folder}/removed")
         remove_abandoned(slot)
         if not _children(slot, _BUILD_PREFIX) and not _children(slot, _PRIVATE_PREFIX):
             # The lock goes last: from then on a new builder may be at work here.

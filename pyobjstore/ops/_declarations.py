@@ -18,7 +18,6 @@ from pyobjstore.ops._records import Record, read_record, value_digest, write_rec
 
 class Declarations(NamedTuple):
     ffi: Any
-    # For each function, whether each parameter points to const: cffi's types do not say.
     const_parameters: dict[str, list[bool]]
 
 
@@ -38,13 +37,16 @@ def load_declarations(text: str, slot: str) -> Declarations:
 
 def _parse(text: str) -> Record:
     import cffi
-    from cffi import model, recompiler
+    from cffi import recompiler  # FFI.emit_python_code calls it too, but prints
+
+    from pyobjstore.ops._constness import const_parameters
 
     ffi: Any = cffi.FFI()
     module = io.StringIO()
+    # As read from a header saved on Windows: the compiler takes it, and cffi's parser does not.
+    text = text.removeprefix("\ufeff").replace("\r\n", "\n")
     try:
-        # As read from a header saved on Windows: the compiler takes it, and cffi's parser does not.
-        ffi.cdef(text.removeprefix("\ufeff").replace("\r\n", "\n"))
+        ffi.cdef(text)
         recompiler.make_py_source(ffi, "op", module)
     except (
         cffi.CDefError,
@@ -57,11 +59,4 @@ def _parse(text: str) -> Record:
             f"cannot read the declarations: {error}\nWrite them in plain C, each ending in a semicolon, "
             'without #include or extern "C"'
         ) from None
-    const_parameters = {
-        name.removeprefix("function "): [
-            bool(getattr(arg, "quals", 0) & model.Q_CONST) for arg in declared.args
-        ]
-        for name, (declared, _) in ffi._parser._declarations.items()
-        if name.startswith("function ")
-    }
-    return {"module": module.getvalue(), "const_parameters": const_parameters}
+    return {"module": module.getvalue(), "const_parameters": const_parameters(text, ffi)}

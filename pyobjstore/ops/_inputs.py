@@ -8,7 +8,7 @@ from __future__ import annotations
 import hashlib
 import os
 import time
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 _SECOND = 10**9
@@ -61,11 +61,15 @@ def written_since(start_ns: int, before: Mapping[str, Input], after: Mapping[str
     return [path for path, now in after.items() if written(path, now)]
 
 
-def unchanged(inputs: Mapping[str, Sequence[Any]], absent: Iterable[str] = ()) -> bool:
+def unchanged(
+    inputs: Mapping[str, Sequence[Any]],
+    absent: Iterable[str] = (),
+    digest_of: Callable[[str], str] = file_digest,
+) -> bool:
     """Whether a recorded snapshot still holds, and nothing has appeared at the `absent` paths."""
     try:
         for path, (digest, stamp, settled) in inputs.items():
-            if not (settled and _stamp(path) == stamp) and file_digest(path) != digest:
+            if not (settled and _stamp(path) == stamp) and digest_of(path) != digest:
                 return False
     except OSError:
         return False

@@ -83,15 +83,16 @@ def loadable_path(library: str) -> Iterator[str]:
 
 def _checked(ffi: Any, name: str, function: Any, const: list[bool]) -> Callable[..., Any]:
     """Wrap a C function so that its pointer parameters take arrays."""
+    parameters = ffi.typeof(function).args
     pointers = [
         (index, PointerParameter(ffi, ctype, const[index], f"argument {index + 1} of {name}").convert)
-        for index, ctype in enumerate(ffi.typeof(function).args)
+        for index, ctype in enumerate(parameters)
         if ctype.kind == "pointer"
     ]
 
     def call(*arguments: Any) -> Any:
         converted = list(arguments)
-        if len(converted) >= len(const):  # or cffi reports the count
+        if len(converted) >= len(parameters):  # or cffi reports the count
             for index, convert in pointers:
                 converted[index] = convert(converted[index])
         return function(*converted)

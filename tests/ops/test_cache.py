@@ -4,7 +4,10 @@ import hashlib
 import json
 import os
 import shutil
+import tarfile
+from pathlib import Path
 
+import numpy as np
 import pytest
 
 from pyobjstore import BuildError, InvalidArgumentError, ops
@@ -200,3 +203,23 @@ def test_pruning_removes_stale_then_old_then_all_and_nothing_foreign(source, cac
     assert list(cache.iterdir()) == [foreign]
     assert len(list(foreign.iterdir())) == 2
     assert loaded.answer() == 1
+
+
+def test_a_cache_written_by_version_0_1_0_is_read_whole(tmp_path):
+    with tarfile.open(Path(__file__).with_name("format-1.tar.xz")) as archive:
+        archive.extractall(tmp_path, filter="data")
+    (entry,) = ops.list_cache(tmp_path)
+    # Not "damaged": its manifest and library pass their checks, and only its source is gone.
+    assert (entry.sources, entry.state) == (("/tmp/released-op/answer.c",), "stale")
+    assert ops.prune_cache(tmp_path) == [entry]
+    assert list(tmp_path.iterdir()) == []
+
+
+def test_declarations_parsed_by_version_0_1_0_are_used(source, cache, tmp_path):
+    with tarfile.open(Path(__file__).with_name("format-1.tar.xz")) as archive:
+        archive.extractall(tmp_path / "released", filter="data")
+    source.write_text("int answer(const int *x) { return *x; }")
+    ops.load([source], "")
+    (released,), (empty,) = (folder.glob("*/declarations-*") for folder in (tmp_path / "released", cache))
+    shutil.copy(released, empty)
+    assert ops.load([source], "").answer(np.frombuffer(np.intc(42).tobytes(), np.intc)) == 42

@@ -1,5 +1,6 @@
 """Calling a loaded op."""
 
+import contextlib
 import pickle
 import threading
 
@@ -199,3 +200,28 @@ def test_a_source_and_declarations_saved_on_windows_work(source):
     source.write_bytes(b"\xef\xbb\xbf" + source.read_bytes().replace(b"\n", b"\r\n"))
     lib = ops.load([source], "\ufeff#define LIMIT 9\r\nint answer(\r\nvoid);\r\n")
     assert (lib.answer(), lib.LIMIT) == (42, 9)
+
+
+@pytest.mark.parametrize(
+    ("preamble", "parameter", "is_const"),
+    [
+        ("", "float const *x", True),
+        ("", "const float x[]", True),
+        ("", "float x[const 2]", False),
+        ("", "const float (*x)[2]", True),
+        ("", "float /* const */ *x // const\n", False),
+        ("// a /* in a comment\n#define N \\\n 2 /* over\nlines */\n", "const float *x, ...", True),
+        ("typedef const float item;", "item *delta_t", True),
+        ("typedef float *pointer;", "const pointer x", False),
+        ("typedef float pair[2];", "const pair x", True),
+        ("typedef const float pair[2]; typedef pair point;", "point *x", True),
+        ("typedef ... opaque; struct partial { ...; }; enum mark { HASH = '#' };", "const void *x", True),
+    ],
+)
+def test_only_pointers_to_const_take_read_only_data(source, preamble, parameter, is_const):
+    source.write_text("float first_t(const float *x) { return *x; }")
+    first = ops.load([source], f"{preamble} float first_t({parameter});").first_t
+    array = np.full(2, 7, "f4")
+    assert first(array) == 7
+    with contextlib.nullcontext() if is_const else pytest.raises(TypeError, match="read-only"):
+        assert first(read_only(array)) == 7
