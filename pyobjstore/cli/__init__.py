@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import argparse
+import gc
 import importlib
-import os
 import signal
 import sys
 from collections.abc import Sequence
@@ -15,14 +15,14 @@ from pyobjstore.text import printable
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    options = _parser().parse_args(argv)
+    if argv is None:
+        gc.freeze()  # collecting what numpy's import made would take a tenth of a short command's time
+    options = _parse(sys.argv[1:] if argv is None else argv)
     module, function = options.handler.split(".")
     try:
         answer: Answer = getattr(importlib.import_module(f"{__name__}.{module}"), function)(options)
         answer.print(as_json=options.json)
     except BrokenPipeError:
-        # Or the interpreter's last flush would complain too.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 128 + signal.SIGPIPE
     except (pyobjstore.Error, OSError) as error:
         print(f"pyobjstore: {printable(error)}", file=sys.stderr)
@@ -32,7 +32,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     return int(answer.failed)
 
 
-def _parser() -> argparse.ArgumentParser:
+def _parse(arguments: Sequence[str]) -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="pyobjstore", description="Look inside this user's object stores.")
     parser.add_argument("--version", action="version", version=f"pyobjstore {pyobjstore.__version__}")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
@@ -67,7 +67,11 @@ def _parser() -> argparse.ArgumentParser:
     )
 
     trials = command("trials", "_trials.run", "show the results of a finished or running experiment")
-    trials.add_argument("directory", help="the experiment's folder")
+    trials.add_argument(
+        "directory",
+        nargs="?",
+        help="an experiment's folder, or a folder of them for the latest (default: ./pyobjstore-trials)",
+    )
     trials.add_argument("--metric", help="rank and plot by this metric (default: the experiment's own)")
     trials.add_argument("--mode", choices=["min", "max"], help="which end of the metric is best")
     trials.add_argument("--plot", metavar="FILE", help="draw the metric curves to a .png, .svg or .pdf file")
@@ -77,4 +81,9 @@ def _parser() -> argparse.ArgumentParser:
     bench.add_argument("--size", default="256MiB", help="of the large array (default: %(default)s)")
 
     command("doctor", "_doctor.run", "check huge pages, the memory limit, the spill folder and the compiler")
-    return parser
+
+    if not arguments:
+        parser.exit(2, parser.format_help())
+    if arguments[0] == "rm" and "--" not in arguments:  # plain parsing refuses names after an option
+        return rm.parse_intermixed_args(arguments[1:])
+    return parser.parse_args(arguments)

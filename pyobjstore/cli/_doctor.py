@@ -6,6 +6,7 @@ import os
 import re
 import shutil
 import tempfile
+import textwrap
 import time
 from argparse import Namespace
 from collections.abc import Callable
@@ -16,10 +17,11 @@ import numpy as np
 
 import pyobjstore
 from pyobjstore import limits, ops
-from pyobjstore.cli._output import Answer
+from pyobjstore.cli._output import Answer, terminal_width
 from pyobjstore.limits import format_size
 
 _PROBE_BYTES = 16 << 20
+_INDENT = " " * 22
 
 
 class Finding(NamedTuple):
@@ -38,9 +40,16 @@ def run(_: Namespace) -> Answer:
     findings = {name: _attempt(probe) for name, probe in probes.items()}
     lines = []
     for name, (status, found, cost) in findings.items():
-        lines += [f"{status:8}{name:14}{found}", f"{'':22}{cost}"]
+        lines += _wrapped(f"{status:8}{name:14}", found) + _wrapped(_INDENT, cost)
     data = [{"check": name, **finding._asdict()} for name, finding in findings.items()]
     return Answer(data, lines, failed=any(finding.status == "error" for finding in findings.values()))
+
+
+def _wrapped(start: str, text: str) -> list[str]:
+    if not (width := terminal_width()):
+        return [start + text]
+    width = max(width, 2 * len(_INDENT))
+    return textwrap.wrap(text, width, initial_indent=start, subsequent_indent=_INDENT, break_on_hyphens=False)
 
 
 def _attempt(probe: Callable[[], Finding]) -> Finding:
@@ -52,7 +61,7 @@ def _attempt(probe: Callable[[], Finding]) -> Finding:
 
 def _huge_pages() -> Finding:
     # Settings do not tell: the store asks for huge pages in a way that overrides most of them.
-    with pyobjstore.Store(capacity=4 * _PROBE_BYTES) as store:
+    with pyobjstore.Store(capacity=4 * _PROBE_BYTES, spill_dir=tempfile.gettempdir()) as store:
         ref = store.put(np.ones(_PROBE_BYTES, np.uint8))
         before, array, start = _huge_mapped_bytes(), ref.get(), time.perf_counter()
         array[::4096].sum()
@@ -95,16 +104,25 @@ def _spill_folder() -> Finding:
 
 
 def _compiler() -> Finding:
+    try:
+        seconds = _build_a_probe()
+    except pyobjstore.BuildError as error:
+        cause = " ".join(str(error).partition("\ncommand: ")[0].split())
+        return Finding("warning", cause, "Ops cannot be built. Nothing else needs a compiler.")
+    cost = f"A small op takes {seconds:.2f} s to build, once. The cache is {ops.default_cache_dir()}."
+    return Finding("ok", f"{os.environ.get('CC') or 'the default C compiler'} builds ops", cost)
+
+
+def _build_a_probe() -> float:
+    """In the real cache, which may be unusable where a scratch folder is not, and the other way round."""
+    cache, name = ops.default_cache_dir(), f"doctor_{os.urandom(8).hex()}"
     with tempfile.TemporaryDirectory() as scratch:
-        source = Path(scratch, "probe.c")
+        source = Path(scratch, f"{name}.c")
         source.write_text("#include <pyobjstore.h>\nint probe(void) { return 0; }\n")
         start = time.perf_counter()
         try:
-            ops.build([source], cache_dir=Path(scratch, "cache"))
-        except pyobjstore.BuildError as error:
-            return Finding(
-                "warning", " ".join(str(error).split()), "Ops cannot be built. Nothing else needs one."
-            )
-    seconds = time.perf_counter() - start
-    cost = f"A small op takes {seconds:.2f} s to build, once. The cache is {ops.default_cache_dir()}."
-    return Finding("ok", f"{os.environ.get('CC') or 'the default C compiler'} builds ops", cost)
+            ops.build([source])
+            return time.perf_counter() - start
+        finally:
+            for slot in cache.glob(f"{name}-*"):
+                shutil.rmtree(slot)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import os
 import re
 import time
 from argparse import Namespace
@@ -16,6 +17,8 @@ _SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400}
 
 def run(options: Namespace) -> Answer:
     folder = options.cache_dir or ops.default_cache_dir()
+    if os.path.isfile(os.path.expanduser(folder)):
+        raise InvalidArgumentError(f"{folder} is a file, and the op cache is a folder")
     if options.action == "prune":
         older_than = None if options.older_than is None else _parse_age(options.older_than)
         entries = ops.prune_cache(options.cache_dir, older_than=older_than, max_size=options.max_size)
@@ -25,6 +28,8 @@ def run(options: Namespace) -> Answer:
         entries = ops.list_cache(options.cache_dir)
     builds = f"{counted(len(entries), 'build')} ({format_size(sum(entry.nbytes for entry in entries))})"
     lines = [f"Removed {builds} from {folder}" if options.action == "prune" else f"{builds} in {folder}"]
+    if not os.path.exists(os.path.expanduser(folder)):
+        lines[0] += ", which does not exist"
     if entries:
         rows = (
             (entry.state, format_size(entry.nbytes), _local_time(entry.last_used), " ".join(entry.sources))

@@ -5,15 +5,19 @@ from __future__ import annotations
 import io
 import json
 import math
+import os
+import shutil
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from typing import Any, NamedTuple
 
-from rich.cells import cell_len
-
+from pyobjstore.cli._cells import aligned, shorten, width_of
 from pyobjstore.text import printable
 
 ROWS_SHOWN = 20
+# Ids, sizes and dates are no wider, and so are never cut.
+_NARROWEST_CUT = 16
+_GAP = 2
 
 
 class Answer(NamedTuple):
@@ -23,26 +27,48 @@ class Answer(NamedTuple):
     failed: bool = False
 
     def print(self, *, as_json: bool) -> None:
+        text = _as_json(self.data) if as_json else "\n".join(map(printable, self.lines))
         if isinstance(sys.stdout, io.TextIOWrapper):
             sys.stdout.reconfigure(errors="backslashreplace")
-        if as_json:
-            print(json.dumps(_finite(self.data), default=str))
-        else:
-            sys.stdout.writelines(f"{printable(line)}\n" for line in self.lines)
-        sys.stdout.flush()
+        try:
+            print(text, flush=True)
+        except OSError:
+            # Or the interpreter's last flush would complain too.
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+            raise
 
 
-def table(header: Sequence[str], rows: Iterable[Sequence[object]], numeric: Iterable[str] = ()) -> list[str]:
-    """One whole line a row, which grep needs. rich's tables wrap, and take minutes over a large store."""
-    lines = [[printable(cell) for cell in row] for row in (header, *rows)]
-    widths = [max(map(cell_len, column)) for column in zip(*lines, strict=True)]
-    to_right = [title in numeric for title in header]
+def terminal_width() -> int | None:
+    """None for a pipe or a file, whose reader wants lines whole."""
+    return shutil.get_terminal_size().columns if sys.stdout and sys.stdout.isatty() else None
 
-    def padded(cell: str, width: int, right: bool) -> str:
-        padding = " " * (width - cell_len(cell))
-        return padding + cell if right else cell + padding
 
-    return ["  ".join(map(padded, line, widths, to_right)).rstrip() for line in lines]
+def table(
+    header: Sequence[str], rows: Iterable[Sequence[object]], numeric: Collection[str] = ()
+) -> list[str]:
+    """One line a row, which grep needs. rich's tables wrap, and take minutes over a large store."""
+    cells = [[printable(cell) for cell in row] for row in (header, *rows)]
+    if room := terminal_width():
+        widths = _fitted([max(map(width_of, column)) for column in zip(*cells, strict=True)], room)
+        cells = [list(map(shorten, row, widths)) for row in cells]
+    lines = aligned(cells, right={index for index, title in enumerate(header) if title in numeric})
+    if dropped := len(header) - len(cells[0]):
+        lines.append(f"... and {counted(dropped, 'more column')}; `| less -S` shows all")
+    return lines
+
+
+def _fitted(widths: list[int], room: int) -> list[int]:
+    """Narrows the widest columns, and leaves out the last ones if that is not enough."""
+
+    def capped(limit: int) -> list[int]:
+        return [min(width, limit) for width in widths]
+
+    def fits(limit: int) -> bool:
+        return sum(capped(limit)) + _GAP * (len(widths) - 1) <= room
+
+    while len(widths) > 1 and not fits(_NARROWEST_CUT):
+        widths = widths[:-1]
+    return capped(next(filter(fits, range(room, _NARROWEST_CUT, -1)), _NARROWEST_CUT))
 
 
 def counted(count: int, noun: str) -> str:
@@ -51,6 +77,13 @@ def counted(count: int, noun: str) -> str:
 
 def left_out(total: int, shown: int, noun: str) -> list[str]:
     return [f"... and {counted(total - shown, f'more {noun}')}; --all shows them"] if total > shown else []
+
+
+def _as_json(data: Any) -> str:
+    try:
+        return json.dumps(data, default=str, allow_nan=False)
+    except ValueError:
+        return json.dumps(_finite(data), default=str)
 
 
 def _finite(value: Any) -> Any:

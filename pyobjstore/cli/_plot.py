@@ -21,12 +21,7 @@ def plot_curves(results: trials.Results, metric: str | None, ranked: list[int], 
     except ImportError:
         raise Error("--plot needs matplotlib: pip install matplotlib") from None
 
-    reports = results.to_arrow(history=True).to_pydict()
-    panels = {
-        name: curves
-        for name, values in reports.items()
-        if name != "trial" and not name.startswith("report/") and (curves := _curves(reports, values))
-    }
+    panels = _curves_by_metric(results)
     if not panels or (metric and metric not in panels):
         wanted, known = repr(metric) if metric else "a number", ", ".join(panels) or "none"
         raise InvalidArgumentError(f"no trial has reported {wanted} to plot. Numeric metrics: {known}")
@@ -40,13 +35,17 @@ def plot_curves(results: trials.Results, metric: str | None, ranked: list[int], 
     figure.savefig(path, dpi=120)
 
 
-def _curves(reports: dict[str, list[Any]], values: list[Any]) -> Curves:
+def _curves_by_metric(results: trials.Results) -> dict[str, Curves]:
     # A retry reports some steps again, and its values replace the failed attempt's.
-    points: dict[int, dict[int, float]] = {}
-    for number, step, value in zip(reports["trial"], reports["report/step"], values, strict=True):
-        if isinstance(value, int | float):
-            points.setdefault(number, {})[step] = value
-    return {number: sorted(steps.items()) for number, steps in points.items()}
+    points: dict[str, dict[int, dict[int, float]]] = {}
+    for row in results.rows(history=True):
+        for name, value in row.items():
+            if isinstance(value, int | float) and name != "trial" and not name.startswith("report/"):
+                points.setdefault(name, {}).setdefault(row["trial"], {})[row["report/step"]] = value
+    return {
+        name: {number: sorted(steps.items()) for number, steps in curves.items()}
+        for name, curves in points.items()
+    }
 
 
 def _draw(axes: Any, name: str, curves: Curves, ranked: list[int]) -> None:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 from argparse import Namespace
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
 import pyobjstore
@@ -121,10 +120,20 @@ def _chosen_objects(store: Store, options: Namespace) -> set[Ref[Any]]:
         by_id = {f"{info.id:x}": info for info in store.objects()}
         if missing := [object_id for object_id in options.ids if object_id not in by_id]:
             raise _nothing_deleted(store, "id", missing)
-        chosen = [by_id[object_id] for object_id in options.ids]
+        chosen = [_deletable(by_id[object_id]) for object_id in options.ids]
         chosen += filter(_is_stranded, by_id.values()) if options.stranded else []
         refs |= {Ref.from_token(info.token) for info in chosen}
     return refs
+
+
+def _deletable(info: ObjectInfo) -> ObjectInfo:
+    if info.state in ("draft", "ended"):
+        why = "is still being written" if info.state == "draft" else "is deleted already, but still in use"
+        holders = ", ".join(map(_process, info.holders)) or "its holder"
+        raise InvalidArgumentError(
+            f"object {info.id:x} {why}, so nothing was deleted. It is freed when {holders} lets go or ends"
+        )
+    return info
 
 
 def _nothing_deleted(store: Store, kind: str, missing: list[str]) -> InvalidArgumentError:
@@ -205,6 +214,7 @@ def _held_by(item: dict[str, Any]) -> str:
 @functools.cache
 def _process(pid: int) -> str:
     try:
-        return f"{Path(f'/proc/{pid}/comm').read_text(errors='replace').strip()}[{pid}]"
+        with open(f"/proc/{pid}/comm", errors="replace") as file:
+            return f"{file.read().strip()}[{pid}]"
     except OSError:
         return f"[{pid}]"

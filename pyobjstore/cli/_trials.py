@@ -2,20 +2,24 @@
 
 from __future__ import annotations
 
+import contextlib
+import os
 from argparse import Namespace
 from collections.abc import Iterator
 from typing import Any
 
 from pyobjstore import InvalidArgumentError, trials
+from pyobjstore.cli._cells import shorten
 from pyobjstore.cli._output import ROWS_SHOWN, Answer, counted, left_out, table
 from pyobjstore.cli._plot import plot_curves
+from pyobjstore.text import printable
 
 _CELL_WIDTH = 40
 _ERROR_WIDTH = 100
 
 
 def run(options: Namespace) -> Answer:
-    results = trials.load(options.directory)
+    results = _load(options.directory)
     metric = options.metric or results.metric
     mode = options.mode or (results.mode if metric == results.metric else None)
     if mode and not metric:
@@ -34,7 +38,9 @@ def run(options: Namespace) -> Answer:
         yield f"{counted(len(results), 'trial')} in {results.directory}{state}: {counts or 'none yet'}"
         if ranked:
             yield f"Best: trial {ranked[0]}, by the {'lowest' if mode == 'min' else 'highest'} last {metric}"
-        yield from _table(results, ranked, None if options.all else ROWS_SHOWN)
+        if failed := results.failed:
+            yield f"First failure: trial {failed[0].number}, {_cell(failed[0].error_summary, _ERROR_WIDTH)}"
+        yield from _table(results, metric, ranked, None if options.all else ROWS_SHOWN)
         if options.plot:
             yield f"The curves are in {options.plot}"
 
@@ -49,29 +55,40 @@ def run(options: Namespace) -> Answer:
     return Answer(data, lines())
 
 
+def _load(directory: str | None) -> trials.Results:
+    """The experiment in the folder, or else the one below it that began or ended last."""
+    folder = os.path.expanduser(trials.DEFAULT_PARENT if directory is None else directory)
+    try:
+        return trials.load(folder)
+    except trials.ExperimentNotFoundError:
+        children = [entry for entry in os.scandir(folder) if entry.is_dir()] if os.path.isdir(folder) else []
+        for child in sorted(children, key=lambda entry: entry.stat().st_mtime_ns, reverse=True):
+            with contextlib.suppress(trials.ExperimentNotFoundError):
+                return trials.load(child)
+        raise
+
+
 def _as_data(trial: trials.Trial) -> dict[str, Any]:
     fields = ("number", "status", "attempts", "seconds", "metrics", "error", "directory")
     return {field: getattr(trial, field) for field in fields} | {"config": trial.config_summary}
 
 
-def _table(results: trials.Results, ranked: list[int], limit: int | None) -> list[str]:
+def _table(results: trials.Results, metric: str | None, ranked: list[int], limit: int | None) -> list[str]:
     if not results:
         return []
-    arrow = results.to_arrow()
-    positions = {trial.number: position for position, trial in enumerate(results)}
-    order = list(dict.fromkeys([*ranked, *positions]))[:limit]
-    shown = arrow.take([positions[number] for number in order]).to_pydict()
-    shown["error"] = shown.pop("error")  # the widest column goes last
-    columns = {
-        name: [_cell(value, _ERROR_WIDTH if name == "error" else _CELL_WIDTH) for value in values]
-        for name, values in shown.items()
-        if any(value is not None for value in values)
-    }
-    return table(list(columns), zip(*columns.values(), strict=True)) + left_out(
-        len(results), len(order), "trial"
+    rows = {row["trial"]: row for row in results.rows()}
+    shown = [rows[number] for number in dict.fromkeys([*ranked, *rows])][:limit]
+    # A narrow terminal loses the last columns, so what matters most comes first.
+    places = {"trial": -3, "status": -2, metric: -1, "attempts": 1, "seconds": 2, "error": 3}
+    filled = dict.fromkeys(name for row in shown for name, value in row.items() if value is not None)
+    names = sorted(filled, key=lambda name: places.get(name, 0))
+    cells = (
+        [_cell(row.get(name), _ERROR_WIDTH if name == "error" else _CELL_WIDTH) for name in names]
+        for row in shown
     )
+    return table(names, cells) + left_out(len(results), len(shown), "trial")
 
 
 def _cell(value: object, width: int) -> str:
-    text = "-" if value is None else f"{value:.5g}" if isinstance(value, float) else str(value)
-    return text if len(text) <= width else text[: width - 3] + "..."
+    text = "-" if value is None else f"{value:.5g}" if isinstance(value, float) else printable(value)
+    return shorten(text, width)

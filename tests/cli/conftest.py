@@ -1,6 +1,11 @@
+import contextlib
+import fcntl
 import json
+import os
+import struct
 import subprocess
 import sys
+import termios
 
 import pytest
 
@@ -40,7 +45,24 @@ class Cli:
             command, env=fresh_env(**(env or {})), capture_output=True, text=True, timeout=120, **options
         )
 
+    @staticmethod
+    def in_terminal(columns, *arguments, env=None):
+        """The lines that a terminal of that width receives."""
+        screen, terminal = os.openpty()
+        size = struct.pack("4H", 24, columns, 0, 0)
+        fcntl.ioctl(terminal, termios.TIOCSWINSZ, size)
+        command, output = [sys.executable, "-m", "pyobjstore", *map(str, arguments)], b""
+        with subprocess.Popen(command, stdout=terminal, env=fresh_env(COLUMNS="", **(env or {}))) as process:
+            os.close(terminal)
+            with contextlib.suppress(OSError):  # how a terminal says that its writer has gone
+                while chunk := os.read(screen, 4096):
+                    output += chunk
+        os.close(screen)
+        assert process.returncode == 0
+        return output.decode().splitlines()
+
 
 @pytest.fixture
-def cli(capsys):
+def cli(capsys, tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "xdg"))  # doctor builds an op there
     return Cli(capsys)

@@ -17,6 +17,7 @@ def test_the_command_gives_its_version_and_its_usage(cli):
     assert cli.process("--version").stdout == f"pyobjstore {pyobjstore.__version__}\n"
     bare = cli.process()
     assert (bare.returncode, bare.stderr[:17]) == (2, "usage: pyobjstore")
+    assert "list stores and their objects" in bare.stderr
 
 
 def test_doctor_reports_the_settings_in_force(cli, tmp_path):
@@ -28,6 +29,26 @@ def test_doctor_reports_the_settings_in_force(cli, tmp_path):
     assert "holds 48.0 MiB" in found["memory"]["found"]
     assert found["spill folder"]["found"].startswith(f"{tmp_path}, ")
     assert found["compiler"]["status"] == "ok"
+    assert list((tmp_path / "xdg/pyobjstore/ops").iterdir()) == []
+
+
+def test_doctor_tries_the_real_op_cache_and_blames_only_what_is_wrong(cli, tmp_path):
+    (file := tmp_path / "file").touch()
+    found = findings(
+        cli.process(
+            "doctor", "--json", env={"PYOBJSTORE_OP_CACHE": file / "ops", "PYOBJSTORE_SPILL_DIR": file}
+        )
+    )
+    assert found["compiler"]["status"] == "warning"
+    assert "cannot write to the op cache" in found["compiler"]["found"]
+    assert found["spill folder"]["status"] == "error"
+    assert found["huge pages"]["status"] != "error"
+
+
+def test_doctor_wraps_to_the_terminal(cli):
+    lines = cli.in_terminal(60, "doctor")
+    assert max(map(len, lines)) <= 60
+    assert "PYOBJSTORE_CAPACITY changes it." in " ".join(" ".join(lines).split())
 
 
 def test_doctor_warns_of_what_is_lacking_and_says_what_it_costs(cli):
@@ -66,7 +87,8 @@ def test_bench_refuses_a_size_that_it_cannot_run(cli, size):
 
 def test_ops_lists_builds_and_prunes_the_stale_then_the_old(cli, tmp_path):
     cache = ("--cache-dir", tmp_path / "cache")
-    assert cli("ops", *cache).startswith("0 builds")
+    assert cli("ops", *cache) == f"0 builds (0 B) in {cache[1]}, which does not exist\n"
+    assert "is a file" in cli("ops", "--cache-dir", __file__, status=1)
     sources = [tmp_path / "kept.c", tmp_path / "edited.c"]
     for source in sources:
         source.write_text("int one(void) { return 1; }")
@@ -74,6 +96,7 @@ def test_ops_lists_builds_and_prunes_the_stale_then_the_old(cli, tmp_path):
     sources[1].write_text("int two(void) { return 2; } /* edited */")
     states = {entry["sources"][0]: entry["state"] for entry in cli.json("ops", *cache)}
     assert states == {str(sources[0]): "ready", str(sources[1]): "stale"}
+    assert [line[-8:] for line in cli.in_terminal(56, "ops", *cache)[2:]] == ["edited.c", "0/kept.c"]
     assert "is not an age" in cli("ops", "prune", *cache, "--older-than", "30", status=1)
     assert "go with" in cli("ops", *cache, "--older-than", "0s", status=1)
     assert "edited.c" in cli("ops", "prune", *cache, "--older-than", "1d")

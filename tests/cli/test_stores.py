@@ -6,6 +6,7 @@ import sys
 
 import numpy as np
 import pytest
+from rich.cells import cell_len
 
 import pyobjstore
 from tests.support import fresh_env, start_script
@@ -85,6 +86,47 @@ def test_a_closed_pipe_ends_ls_quietly(named):
     done = subprocess.run(command, stdout=writer, stderr=subprocess.PIPE, env=env, timeout=60)
     os.close(writer)
     assert (done.returncode, done.stderr) == (141, b"")
+
+
+@pytest.mark.parametrize(("redirection", "status", "errors"), [(">&-", 0, 0), (">/dev/full", 1, 1)])
+def test_output_that_goes_nowhere_gives_no_traceback(redirection, status, errors):
+    command = ["sh", "-c", f'"$0" -m pyobjstore ops {redirection}', sys.executable]
+    done = subprocess.run(command, capture_output=True, env=fresh_env(PYTHONUNBUFFERED=""), timeout=60)
+    assert (done.returncode, len(done.stderr.splitlines())) == (status, errors)
+
+
+def test_a_terminal_gets_a_table_that_fits_and_a_pipe_the_whole(cli, named, tmp_path):
+    name = "数据" * 40
+    named.put(np.ones((500, 64), "float32"), name)
+    named.put(1, "short")
+    assert name in cli("ls", "demo")
+    _, *wide = cli.in_terminal(80, "ls", "demo", env={"PYOBJSTORE_DIR": tmp_path})
+    assert max(map(cell_len, wide)) <= 80
+    assert re.search(r"(数据)+数?\.\.\. +float32\[500, 64\] +125\.1 KiB +memory +its name$", wide[1])
+    assert len({cell_len(line.partition("memory")[0]) for line in wide[1:]}) == 1
+    _, *narrow = cli.in_terminal(50, "ls", "demo", env={"PYOBJSTORE_DIR": tmp_path})
+    assert max(map(cell_len, narrow)) <= 50
+    assert narrow[0].split() == ["ID", "NAME", "TYPE"]
+    assert narrow[-1].startswith("... and 3 more columns")
+
+
+def test_rm_takes_names_after_options_and_names_that_look_like_options(cli, named):
+    for name in ("a", "-b"):
+        named.put(1, name)
+    assert '"deleted": 1' in cli("rm", "demo", "--json", "a")
+    assert cli("rm", "demo", "--", "-b").startswith("Deleted 1 object")
+
+
+def test_rm_says_why_a_draft_or_a_deleted_object_cannot_go(cli, named):
+    named.put(1, "kept")
+    ref = named.put(np.ones(1 << 20))
+    in_use = ref.get()
+    named.delete(ref)
+    with named.create(10):
+        ids = {info.state: f"{info.id:x}" for info in named.objects()}
+        assert "still being written" in cli("rm", "demo", "kept", "--id", ids["draft"], status=1)
+    assert f"[{os.getpid()}] lets go" in cli("rm", "demo", "--id", ids["ended"], status=1)
+    assert named.get("kept") == in_use[0]
 
 
 def test_rm_deletes_by_name_and_by_id(cli, named):

@@ -1,4 +1,6 @@
+import os
 import re
+import shutil
 import sys
 
 import pytest
@@ -31,6 +33,7 @@ def test_the_best_trials_come_first_and_failures_give_their_error(cli, experimen
     assert "Best: trial 1, by the lowest last loss" in output
     assert re.findall(r"^(\d+) ", output, re.MULTILINE)[1:4] == ["1", "0", "4"]
     assert "4 more trials" in output
+    assert "First failure: trial 2, ValueError: a rate of zero" in output
     assert "\x1b" not in output
     assert re.search(
         r"^2 +failed .*ValueError: a rate of zero$", cli("trials", experiment, "--all"), re.MULTILINE
@@ -49,6 +52,21 @@ def test_another_metric_ranks_once_it_has_a_mode(cli, experiment):
     assert cli.json("trials", experiment, "--metric", "val/score", "--mode", "max")["best"] == 23
     assert "--mode min or --mode max" in cli("trials", experiment, "--metric", "val/score", status=1)
     assert "'loss'" in cli("trials", experiment, "--metric", "los", "--mode", "min", status=1)
+
+
+def test_a_narrow_terminal_keeps_the_metric_that_ranks(cli, experiment):
+    lines = cli.in_terminal(24, "trials", experiment)
+    assert [line.split() for line in lines[3:5]] == [["trial", "status", "loss"], ["1", "done", "1"]]
+
+
+def test_a_folder_of_experiments_gives_its_latest(cli, experiment, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    assert "pyobjstore-trials holds no experiment" in cli("trials", status=1)
+    for name, changed in (("a", 1), ("b", 3), ("c", 2)):
+        os.utime(shutil.copytree(experiment, f"pyobjstore-trials/{name}"), (changed, changed))
+    os.mkdir("pyobjstore-trials/notes")
+    for arguments in ([], ["pyobjstore-trials"]):
+        assert cli.json("trials", *arguments)["directory"] == str(tmp_path / "pyobjstore-trials/b")
 
 
 def test_a_folder_without_an_experiment_is_named(cli, tmp_path):
