@@ -1,7 +1,8 @@
 """Runs the manual's examples. Each page's python blocks form one script, run in a scratch folder.
 
-`<!-- no-run -->` on the line before a block leaves it out. `<!-- needs: torch ray -->` anywhere on a page
-makes it an integration test.
+`<!-- no-run -->` on the line before a block leaves it out. Anywhere on a page, `<!-- needs: torch ray -->`
+makes it an integration test, and `<!-- each block stands alone -->` makes a script of each block.
+The README's blocks are run by test_readme.py.
 """
 
 import re
@@ -19,6 +20,7 @@ from tests.support import fresh_env
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
 BLOCK = re.compile(r"^(?P<skip><!-- no-run -->\n+)?```python\n(?P<code>.*?)^```", re.MULTILINE | re.DOTALL)
+STANDS_ALONE = "<!-- each block stands alone -->"
 
 
 def script_of(text):
@@ -31,16 +33,17 @@ def script_of(text):
 
 
 def pages_with_examples():
-    for page in PAGES:
+    for page in PAGES[1:]:
         text = page.read_text(encoding="utf-8")
         needs = " ".join(re.findall(r"<!-- needs:(.*?)-->", text)).split()
         marks = [pytest.mark.integration] * bool(needs) + [pytest.mark.ray] * ("ray" in needs)
-        if script := script_of(text):
+        parts = [block[0] for block in BLOCK.finditer(text)] if STANDS_ALONE in text else [text]
+        for script in filter(None, map(script_of, parts)):
             yield pytest.param(script, needs, marks=marks, id=str(page.relative_to(ROOT)))
 
 
 def run_in(folder, *arguments):
-    env = {**fresh_env(), **offline_env(folder)}
+    env = fresh_env(**offline_env(folder), PYOBJSTORE_DIR=folder)
     result = subprocess.run(
         [sys.executable, *arguments], cwd=folder, env=env, capture_output=True, text=True, timeout=240
     )
@@ -61,16 +64,32 @@ def test_examples_keep_their_line_numbers_and_marked_ones_are_left_out():
     assert script_of(page).splitlines() == ["", "", "a = 1", "", "", "", "", "", "", "c = 3"]
 
 
-def test_every_link_in_the_manual_leads_to_a_file():
-    broken = [
-        f"{page.relative_to(ROOT)}: {target}"
-        for page in PAGES
-        for target in re.findall(
-            r"\]\(([^)#:\s]+)[#)]", re.sub(r"(?s)```.*?```|`.*?`", "", page.read_text("utf-8"))
-        )
-        if not (page.parent / target).exists()
-    ]
+def prose_of(page):
+    return re.sub(r"(?s)```.*?```", "", page.read_text("utf-8"))
+
+
+def anchors_of(page):
+    headings = re.findall(r"(?m)^#+ (.*)", prose_of(page))
+    return {re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings}
+
+
+def test_every_link_in_the_manual_leads_to_a_file_and_a_heading():
+    broken = []
+    for page in PAGES:
+        for file, anchor in re.findall(r"\]\(([^)#:\s]*)#?([\w-]*)\)", re.sub(r"`.*?`", "", prose_of(page))):
+            target = page.parent / file if file else page
+            if not target.exists() or (anchor and anchor not in anchors_of(target)):
+                broken.append(f"{page.relative_to(ROOT)}: {file}#{anchor}")
     assert not broken
+
+
+def test_the_symptoms_that_troubleshooting_quotes_are_the_librarys_words():
+    sources = [*ROOT.glob("pyobjstore/**/*.py"), *ROOT.glob("csrc/*.c")]
+    words = re.sub(r'"\s*\n\s*f?"', "", "".join(source.read_text("utf-8") for source in sources))
+    prose = re.sub(r"`.*?`", "", prose_of(ROOT / "docs/troubleshooting.md"))
+    quotes = re.findall(r'"(.+?)"', prose)
+    assert len(quotes) > 10
+    assert [quote for quote in quotes if quote not in words] == []
 
 
 def test_the_demo_verifies_its_workers_and_compares_with_pickling(tmp_path):
