@@ -147,6 +147,7 @@ pos_status store_enter(pos_store *store) {
 }
 
 pos_status pos_trim(pos_store *store) {
+    spare_release_all(store);
     pos_status status = store_enter_to_tidy(store, PATIENCE_SECONDS);
     if (status) return status;
     process_reap_some(store, PROCESS_LIMIT);

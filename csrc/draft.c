@@ -35,8 +35,8 @@ void draft_abandon_all(pos_store *store) {
     for (store_view *draft; (draft = store->drafts);) {
         draft->pinned &= draft->pin == USE_VIEW_PIN;
         /* With no way to a copy of its own, the child loses the mapping rather than write to the object. */
-        if (!view_make_private(draft) && !os_map(draft->mapping, draft->mapping_size, false, -1, 0))
-            os_forbid_writes(draft->mapping, draft->mapping_size);
+        if (!view_make_private(draft) && !os_map(draft->mapping.start, draft->mapping.size, false, -1, 0))
+            os_forbid_writes(draft->mapping.start, draft->mapping.size);
         draft->writes_through = false;
         unlist_draft(draft);
     }
@@ -225,7 +225,7 @@ static pos_id seal(store_view *draft, const pos_naming *naming) {
         note_backed(draft);
         publish(store, slot, naming, name);
         unlist_draft(draft);
-        if (!(draft->pinned = draft->mapping != NULL)) mark_drop(store, slot, draft->pin);
+        if (!(draft->pinned = draft->mapping.start != NULL)) mark_drop(store, slot, draft->pin);
     }
     store_leave(store);
     return status ? status : draft->public.id;
@@ -244,7 +244,8 @@ void pos_discard(pos_view *view) {
     if (!view || !lock_if_open(draft)) return;
     if (draft->draft != DRAFT_NONE) {
         /* Its memory may go to another object only once our mapping no longer shows it. */
-        bool detached = !draft->mapping || os_map(draft->mapping, draft->mapping_size, false, -1, 0);
+        bool detached =
+            !draft->mapping.start || os_map(draft->mapping.start, draft->mapping.size, false, -1, 0);
         pthread_mutex_lock(&draft->store->gate);
         unlist_draft(draft);
         pthread_mutex_unlock(&draft->store->gate);
@@ -257,6 +258,8 @@ void pos_view_close(pos_view *view) {
     pos_discard(view);
     if (view) view_free((store_view *)view);
 }
+
+void pos_view_close_at(pos_view **view) { pos_view_close(*view); }
 
 /* One visit to the lock, with no draft. Returns 0 if room must be made first. */
 static pos_id put_small(pos_store *store, const copy_pieces *pieces, uint64_t size,
@@ -277,11 +280,12 @@ static pos_id put_small(pos_store *store, const copy_pieces *pieces, uint64_t si
     return result;
 }
 
-pos_id pos_put(pos_store *store, const char *head, uint64_t head_size, const char *body, uint64_t body_size,
-               const pos_naming *naming) {
-    uint64_t offsets[] = {0, head_size}, sizes[] = {head_size, body_size}, size = head_size + body_size;
-    char *sources[] = {(char *)head, (char *)body};
-    copy_pieces pieces = {offsets, sources, sizes, 2};
+pos_id pos_put_with_tail(pos_store *store, const char *head, uint64_t head_size, const char *body,
+                         uint64_t body_size, const char *tail, uint64_t tail_size, const pos_naming *naming) {
+    uint64_t offsets[] = {0, head_size, head_size + body_size}, sizes[] = {head_size, body_size, tail_size};
+    uint64_t size = head_size + body_size + tail_size;
+    char *sources[] = {(char *)head, (char *)body, (char *)tail};
+    copy_pieces pieces = {offsets, sources, sizes, tail_size ? 3 : 2};
     pos_id result = naming ? name_validate(naming->name) : POS_OK;
     if (!result && size && size <= POS_SMALL_MAX) result = put_small(store, &pieces, size, naming);
     pos_view *draft;
@@ -289,4 +293,9 @@ pos_id pos_put(pos_store *store, const char *head, uint64_t head_size, const cha
     if (!(result = write_pieces((store_view *)draft, &pieces))) result = seal((store_view *)draft, naming);
     pos_view_close(draft);
     return result;
+}
+
+pos_id pos_put(pos_store *store, const char *head, uint64_t head_size, const char *body, uint64_t body_size,
+               const pos_naming *naming) {
+    return pos_put_with_tail(store, head, head_size, body, body_size, NULL, 0, naming);
 }

@@ -69,6 +69,7 @@ static void after_fork_in_child(void) {
         for (uint32_t slot = 1; slot < store->used_slot_end; slot++)
             if (store->uses[slot][USE_CALL_PIN]) store->uses[slot][USE_CALL_PIN] = 0;
         draft_abandon_all(store);
+        spare_forget_parent(store);
         pthread_mutex_unlock(&store->gate);
     }
     pthread_mutex_unlock(&open_stores_lock);

@@ -44,6 +44,17 @@ pos_status pos_delete(pos_store *store, pos_id id) {
     return slot ? POS_OK : fail_stale();
 }
 
+pos_status pos_delete_named(pos_store *store, const char *name) {
+    pos_status status = name_validate(name);
+    if (status || (status = store_enter(store))) return status;
+    uint32_t slot = name_slot(store, name_find(store, name));
+    if (slot) record_end(store, slot);
+    store_leave(store);
+    return slot ? POS_OK : fail_unnamed(name);
+}
+
+int pos_is_destroyed(pos_store *store) { return store->header->destroyed != 0; }
+
 pos_status pos_destroy(pos_store *store) {
     pos_status status = store_enter_to_tidy(store, PATIENCE_SECONDS);
     if (status) return status;

@@ -11,6 +11,7 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/file.h>
+#include <sys/ioctl.h>
 #include <sys/mman.h>
 #include <sys/resource.h>
 #include <sys/stat.h>
@@ -33,6 +34,8 @@
 #define ERRNO_OF(call) (TEMP_FAILURE_RETRY(call) < 0 ? errno : 0)
 
 static int descriptor_or_errno(long fd) { return fd < 0 ? -errno : (int)fd; }
+
+bool os_is_shortage(int error) { return error == EMFILE || error == ENFILE || error == ENOMEM; }
 
 /* ---- Processes and time ---- */
 
@@ -154,9 +157,7 @@ static int open_if_same(int folder, const char *entry, const os_file *wanted) {
         return -ENOENT;
     int handle = os_open_in(folder, entry, O_PATH), fd = -ENOENT;
     if (handle < 0) return handle;
-    os_file found = {0};
-    if (!os_describe(handle, &found) && found.device == wanted->device && found.inode == wanted->inode)
-        fd = os_reopen(handle);
+    if (os_is_open_on(handle, wanted)) fd = os_reopen(handle);
     close(handle);
     return fd;
 }
@@ -203,6 +204,11 @@ int os_describe(int fd, os_file *file) {
     *file = (os_file){status.st_dev, status.st_ino, (uint64_t)status.st_size,
                       (uint64_t)status.st_blocks * 512, status.st_nlink};
     return 0;
+}
+
+bool os_is_open_on(int fd, const os_file *file) {
+    os_file found = {0};
+    return !os_describe(fd, &found) && found.device == file->device && found.inode == file->inode;
 }
 
 int os_read(int fd, void *data, uint64_t size, uint64_t offset) {
@@ -351,6 +357,29 @@ int os_collapse(void *address, uint64_t size) { return ERRNO_OF(madvise(address,
 
 int os_populate(void *address, uint64_t size) {
     return ERRNO_OF(madvise(address, size, MADV_POPULATE_WRITE));
+}
+
+int os_find_writes(int pagemap, void *address, uint64_t size, bool *found) {
+    /* PAGEMAP_SCAN, which is newer than the oldest headers that we build with. */
+    enum { IS_FILE = 4, IS_PRESENT = 8, IS_SWAPPED = 16 };
+    uint64_t match[3];
+    struct {
+        uint64_t size, flags, start, end, walk_end, matches, match_room, max_pages;
+        uint64_t inverted, all_of, any_of, reported;
+    } scan = {
+        .size = sizeof scan,
+        .start = (uintptr_t)address,
+        .end = (uintptr_t)address + size,
+        .matches = (uintptr_t)match,
+        .match_room = 1,
+        .max_pages = 1,
+        .inverted = IS_FILE,
+        .all_of = IS_FILE,
+        .any_of = IS_PRESENT | IS_SWAPPED,
+    };
+    int count = ioctl(pagemap, _IOWR('f', 16, scan), &scan);
+    *found = count || scan.walk_end != scan.end;
+    return count < 0 ? errno : 0;
 }
 
 int os_touch(void *address, uint64_t size) {

@@ -11,8 +11,9 @@ typedef struct {
     uint64_t device, inode, size, allocated, links;
 } os_file;
 
-int64_t os_now_ms(void);     /* cheap, and a few ms coarse */
-double os_now_seconds(void); /* exact */
+bool os_is_shortage(int error); /* one that may pass */
+int64_t os_now_ms(void);        /* cheap, and a few ms coarse */
+double os_now_seconds(void);    /* exact */
 int os_pid(void);
 uint64_t os_pid_namespace(void);
 bool os_pid_is_gone(int pid);
@@ -41,6 +42,7 @@ int os_close(int fd);
 int os_remove_in(int folder, const char *name);
 
 int os_describe(int fd, os_file *file);
+bool os_is_open_on(int fd, const os_file *file);
 int os_read(int fd, void *data, uint64_t size, uint64_t offset); /* ENODATA past the end */
 int os_write(int fd, const void *data, uint64_t size, uint64_t offset);
 int os_fix_size(int fd, uint64_t size);
@@ -66,6 +68,8 @@ void os_forbid_writes(void *address, uint64_t size);
 int os_set_inherited(void *address, uint64_t size, bool inherited);
 int os_collapse(void *address, uint64_t size);
 int os_populate(void *address, uint64_t size);
+/* Whether a private mapping of a file has pages of its own. `pagemap` is /proc/self/pagemap. */
+int os_find_writes(int pagemap, void *address, uint64_t size, bool *found);
 /* Faults pages in without changing them, and fails where a plain access would raise SIGBUS. */
 int os_touch(void *address, uint64_t size);
 

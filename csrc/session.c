@@ -32,8 +32,7 @@ pos_status session_begin(pos_store *store, store_session *session, bool may_fail
     while (!number);
     void *anchor = anchor_lock(store, number);
     /* A shortage is no reason to go unwatched for life, if the caller can try again. */
-    if (!anchor && may_fail && (errno == EMFILE || errno == ENFILE || errno == ENOMEM))
-        return fail_system(errno, "join the store");
+    if (!anchor && may_fail && os_is_shortage(errno)) return fail_system(errno, "join the store");
     *session = (store_session){.number = anchor ? number : number | UNWATCHED, .anchor = anchor};
     return POS_OK;
 }

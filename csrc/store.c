@@ -21,6 +21,7 @@ static void leave_for_good(pos_store *store) {
 }
 
 static void dispose(pos_store *store) {
+    spare_release_all(store);
     session_forget(store, &store->session);
     if (store->inherited_anchor) os_unmap(store->inherited_anchor, store->label.page_size);
     store->next_fd_search_ms = INT64_MAX;

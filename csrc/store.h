@@ -40,6 +40,22 @@ typedef struct {
     use_kind kind;
 } deferred_drop;
 
+typedef struct {
+    char *start;
+    uint64_t size, offset;
+} file_mapping;
+
+#define SPARES_MAX 64
+
+typedef struct {
+    file_mapping kept[SPARES_MAX]; /* oldest first */
+    unsigned count;
+    uint64_t bytes;
+    os_file pagemap; /* all zero unless pagemap_fd is open */
+    int pagemap_fd;
+    bool refused;
+} spare_mappings;
+
 typedef struct store_view store_view;
 
 struct pos_store {
@@ -66,6 +82,7 @@ struct pos_store {
     deferred_drop *deferred;
     size_t deferred_count, deferred_room;
     store_view *drafts;
+    spare_mappings spares;
     bool must_wake_waiters, must_relieve_tables;
     int64_t ceiling_measured_ms, next_trim_ms, next_reap_ms, next_relief_ms;
 };
@@ -179,7 +196,9 @@ void name_unclaim(pos_store *store, uint32_t index);
 void name_settle(pos_store *store, uint32_t index);
 void name_reindex(pos_store *store);
 void name_announce(pos_store *store);
-pos_status name_validate(const char *text); /* unlocked */
+uint32_t name_slot(pos_store *store, uint32_t index); /* of its object, or 0; accepts index 0 */
+pos_status fail_unnamed(const char *text);            /* unlocked */
+pos_status name_validate(const char *text);           /* unlocked */
 
 /* session.c (unlocked) */
 pos_status session_begin(pos_store *store, store_session *session, bool may_fail);
@@ -219,6 +238,12 @@ int spill_write(pos_store *store, pos_id id, const void *bytes, uint64_t written
 void spill_remove(pos_store *store, pos_id id);
 pos_status spill_fail(pos_store *store, int error, uint64_t size);
 pos_status spill_open_whole(pos_store *store, pos_id id, uint64_t size, int flags, int *fd);
+
+/* spare.c (unlocked). Only for private mappings of the store's own file. */
+char *spare_take(pos_store *store, uint64_t offset, uint64_t size); /* NULL if there is none */
+bool spare_keep(pos_store *store, const file_mapping *mapping);     /* if not, the caller unmaps it */
+void spare_forget_parent(pos_store *store);                         /* in a forked child, with the gate */
+void spare_release_all(pos_store *store);
 
 /* access.c: the way in and out for every public call (unlocked) */
 pos_status store_enter(pos_store *store);
@@ -267,8 +292,8 @@ struct store_view {
     bool pinned;
     use_kind pin;
     void *copy; /* if the data is plain memory of this process */
-    char *mapping;
-    uint64_t mapping_size, mapping_offset;
+    file_mapping mapping;
+    bool may_be_spared; /* its mapping has been private, and of the store's file, all along */
 
     /* Drafts only. */
     _Atomic draft_state draft;

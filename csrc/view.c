@@ -53,9 +53,9 @@ static char *map_file(store_view *view, bool shared) {
                                    shared ? O_RDWR : O_RDONLY, &fd)
                 : fd < 0)
         return NULL;
-    char *mapping = view->mapping
-                        ? os_map(view->mapping, view->mapping_size, shared, fd, view->mapping_offset)
-                        : os_map_aligned(view->mapping_size, shared, fd, view->mapping_offset);
+    char *mapping = view->mapping.start
+                        ? os_map(view->mapping.start, view->mapping.size, shared, fd, view->mapping.offset)
+                        : os_map_aligned(view->mapping.size, shared, fd, view->mapping.offset);
     if (!mapping) fail_system(errno, "map an object");
     if (on_disk) os_close(fd);
     return mapping;
@@ -68,11 +68,15 @@ bool view_map(store_view *view, bool shared) {
         in_memory(view->place) && !in_slab(view->store, start) && backing_uses_huge_pages(view->store)
             ? HUGE_PAGE
             : view->store->label.page_size;
-    view->mapping_offset = ROUND_DOWN(start, step);
-    view->mapping_size = ROUND_UP(start + view->public.size, step) - view->mapping_offset;
-    if (!(shared || may_map()) || !(view->mapping = map_file(view, shared))) return false;
+    view->mapping.offset = ROUND_DOWN(start, step);
+    view->mapping.size = ROUND_UP(start + view->public.size, step) - view->mapping.offset;
+    view->may_be_spared = !shared && in_memory(view->place);
+    char *mapped =
+        view->may_be_spared ? spare_take(view->store, view->mapping.offset, view->mapping.size) : NULL;
+    if (!mapped && (shared || may_map())) mapped = map_file(view, shared);
+    if (!(view->mapping.start = mapped)) return false;
     mappings++;
-    view->public.data = view->mapping + (start - view->mapping_offset);
+    view->public.data = view->mapping.start + (start - view->mapping.offset);
     return true;
 }
 
@@ -86,11 +90,12 @@ pos_status view_copy(store_view *view) {
 
 bool view_make_private(store_view *view) {
     if (view->writes_through && !map_file(view, false)) {
-        char *copy = os_map(NULL, view->mapping_size, false, -1, 0);
+        char *copy = os_map(NULL, view->mapping.size, false, -1, 0);
         if (!copy) return false;
-        memcpy(copy + ((char *)view->public.data - view->mapping), view->public.data, view->public.size);
-        if (os_move_mapping(copy, view->mapping, view->mapping_size)) {
-            os_unmap(copy, view->mapping_size);
+        memcpy(copy + ((char *)view->public.data - view->mapping.start), view->public.data,
+               view->public.size);
+        if (os_move_mapping(copy, view->mapping.start, view->mapping.size)) {
+            os_unmap(copy, view->mapping.size);
             return false;
         }
     }
@@ -111,8 +116,9 @@ void view_unpin(store_view *view) {
 }
 
 void view_free(store_view *view) {
-    if (view->mapping) {
-        os_unmap(view->mapping, view->mapping_size);
+    if (view->mapping.start) {
+        if (!view->may_be_spared || !spare_keep(view->store, &view->mapping))
+            os_unmap(view->mapping.start, view->mapping.size);
         mappings--;
     }
     view_unpin(view);
@@ -169,8 +175,10 @@ pos_status pos_map(pos_store *store, pos_id id, unsigned flags, pos_view **opene
     return POS_OK;
 }
 
+static int aligned_start(const char *buffer) { return (int)(-(uintptr_t)buffer % 64); }
+
 int pos_read(pos_store *store, pos_id id, char *buffer, uint64_t size) {
-    int start = (int)(-(uintptr_t)buffer % 64);
+    int start = aligned_start(buffer);
     pos_status status = store_enter(store);
     if (status) return status;
     uint32_t slot = record_find(store, id);
@@ -188,4 +196,19 @@ int pos_read(pos_store *store, pos_id id, char *buffer, uint64_t size) {
         store_drop_mark(store, slot, USE_CALL_PIN);
     }
     return status ? status : start;
+}
+
+int pos_read_named(pos_store *store, const char *name, char *buffer, uint64_t size) {
+    int result = name_validate(name);
+    if (result || (result = store_enter(store))) return result;
+    uint32_t slot = name_slot(store, name_find(store, name));
+    const shared_record *record = RECORD(store, slot);
+    if (!slot) {
+        result = fail_unnamed(name);
+    } else if (in_memory(record->place) && record->size <= POS_SMALL_MAX && !record->child_count) {
+        result = (int)record->size * 64 + aligned_start(buffer);
+        if (record->size == size) memcpy(buffer + result % 64, BYTES_AT(store, record->place), size);
+    }
+    store_leave(store);
+    return result;
 }

@@ -34,10 +34,6 @@ typedef struct {
     uint64_t *size;
 } name_request;
 
-static uint32_t slot_named(pos_store *store, uint32_t name) {
-    return name ? slot_of(NAME(store, name)->object) : 0;
-}
-
 static pos_id hold_found(pos_store *store, uint32_t slot, uint64_t *size) {
     pos_status status = mark_take(store, slot, USE_HOLD);
     *size = RECORD(store, slot)->size;
@@ -46,7 +42,7 @@ static pos_id hold_found(pos_store *store, uint32_t slot, uint64_t *size) {
 
 static pos_id attempt_find(pos_store *store, void *argument, uint32_t *events_needed) {
     const name_request *request = argument;
-    uint32_t slot = slot_named(store, name_find(store, request->name));
+    uint32_t slot = name_slot(store, name_find(store, request->name));
     if (slot) return hold_found(store, slot, request->size);
     *events_needed = 1;
     return POS_TIMEOUT;
@@ -57,13 +53,13 @@ pos_id pos_find(pos_store *store, const char *name, double timeout_seconds, uint
     if (!result) result = wait_for(store, attempt_find, &(name_request){name, 0, size}, timeout_seconds);
     if (result != POS_TIMEOUT) return result;
     return timeout_seconds == 0
-               ? fail(POS_NOT_FOUND, "no object is named '%s'", name)
+               ? fail_unnamed(name)
                : fail(POS_TIMEOUT, "no object was named '%s' within %g s", name, timeout_seconds);
 }
 
 static pos_id attempt_claim(pos_store *store, void *argument, uint32_t *events_needed) {
     const name_request *request = argument;
-    uint32_t name = name_find(store, request->name), slot = slot_named(store, name);
+    uint32_t name = name_find(store, request->name), slot = name_slot(store, name);
     if (slot && RECORD(store, slot)->version == request->version)
         return hold_found(store, slot, request->size);
     uint32_t claimant = name ? NAME(store, name)->claimant : 0;
@@ -105,7 +101,7 @@ static pos_id attempt_many(pos_store *store, void *argument, uint32_t *events_ne
     const many_request *request = argument;
     size_t found = 0;
     for (size_t i = 0; i < request->count; i++)
-        found += (size_t)(request->present[i] = slot_named(store, name_find(store, request->names[i])) != 0);
+        found += (size_t)(request->present[i] = name_slot(store, name_find(store, request->names[i])) != 0);
     if (found >= request->wanted) return POS_OK;
     *events_needed = (uint32_t)MIN(request->wanted - found, INT32_MAX);
     return fail(POS_TIMEOUT, "only %zu of the %zu names wanted exist", found, request->wanted);

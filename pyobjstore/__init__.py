@@ -7,7 +7,7 @@ if sys.platform != "linux":
         f"pyobjstore runs on Linux only, and this is {sys.platform}. Use a Linux container or WSL 2."
     )
 
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from pyobjstore import _job, _lazy, limits
 from pyobjstore._api import (
@@ -129,12 +129,7 @@ __all__ = [
 ]
 
 if not TYPE_CHECKING:
-
-    def __getattr__(name: str) -> Any:
-        if name not in _LAZY:
-            raise AttributeError(f"module 'pyobjstore' has no attribute {name!r}")
-        value = globals()[name] = getattr(_lazy.module(f"pyobjstore.{_LAZY[name]}"), name)
-        return value
+    __getattr__ = _lazy.exporter(globals(), _LAZY)
 
 
 def __dir__() -> list[str]:

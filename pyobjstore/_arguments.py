@@ -19,6 +19,9 @@ if TYPE_CHECKING:
     from numpy.typing import DTypeLike
 
 OBJECT_SIZE_MAX = 1 << 46
+_NAME_MAX: int = lib.POS_NAME_MAX
+_CHARS = ffi.typeof("char[]")
+_new = ffi.new
 
 
 def encode_name(name: object) -> bytes:
@@ -30,22 +33,20 @@ def encode_name(name: object) -> bytes:
         encoded = name.encode()
     except UnicodeEncodeError as error:
         raise InvalidArgumentError(f"{name!r:.100} cannot name an object: it is not valid Unicode") from error
-    if not 0 < len(encoded) <= lib.POS_NAME_MAX or 0 in encoded:
+    if not 0 < len(encoded) <= _NAME_MAX or 0 in encoded:
         raise InvalidArgumentError(
-            f"{name!r:.100} cannot name an object: use 1 to {lib.POS_NAME_MAX} bytes of UTF-8 without NUL"
+            f"{name!r:.100} cannot name an object: use 1 to {_NAME_MAX} bytes of UTF-8 without NUL"
         )
     return encoded
 
 
 def naming(name: str | None, replace: bool, version: int = 0) -> Any:
+    """What cffi turns into a `pos_naming *` for the length of a call."""
     if name is None:
         if replace:
             raise InvalidArgumentError("replace=True needs a name")
         return ffi.NULL
-    characters = ffi.new("char[]", encode_name(name))
-    return ffi.gc(
-        ffi.new("pos_naming *", (characters, bool(replace), version)), lambda _, kept=characters: None
-    )
+    return [(_new(_CHARS, encode_name(name)), 1 if replace else 0, version)]
 
 
 def version_digest(version: object) -> int:

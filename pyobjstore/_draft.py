@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import numpy as np
 
 from pyobjstore import _frames
-from pyobjstore._binding import call, ffi, lib
+from pyobjstore._binding import call, ffi, finalized_last, lib
 from pyobjstore._connection import Connection
 from pyobjstore._ref import Ref, acquire
 from pyobjstore._views import View
@@ -35,6 +35,7 @@ class FrameDraft:
         flags = lib.POS_MUTABLE if mutable else 0
         call(lib.pos_create, connection.handle, nbytes, flags, children, len(children), view.slot)
         self._view: View | None = view
+        self._view_box = finalized_last(view)
 
     def write(self, offset: int, buffer: Any) -> None:
         self.write_many([offset], [buffer])
@@ -72,7 +73,7 @@ class FrameDraft:
 
     def discard(self) -> None:
         """Abandons the draft, unless it is sealed."""
-        view, self._view = self._view, None
+        view, self._view, self._view_box = self._view, None, None
         if view is not None:
             lib.pos_discard(view.slot[0])
 

@@ -30,7 +30,9 @@ ALIGNMENT = 64
 VERSION = 1
 KIND_ARRAY = 1
 KIND_PICKLE = 2
+PADDING = [bytes(count) for count in range(ALIGNMENT)]
 
+_BYTE = np.dtype("u1")
 _MAGIC = b"PO"
 _PREFIX = struct.Struct("<2sBBI")
 _ARRAY_START = _MAGIC + bytes([VERSION, KIND_ARRAY])
@@ -66,6 +68,11 @@ def remember(cache: dict[Any, Any], key: object, value: object) -> None:
 
 def align(size: int) -> int:
     return (size + ALIGNMENT - 1) & -ALIGNMENT
+
+
+def view_of(buffer: Any, start: int, size: int) -> memoryview:
+    """Part of C's memory. The array in between keeps the cycle collector from freeing it early."""
+    return np.frombuffer(buffer, _BYTE, size, start).data
 
 
 def pack_head(kind: int, header: object) -> bytes:

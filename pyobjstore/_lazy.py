@@ -7,6 +7,7 @@ import functools
 import importlib
 import os
 import threading
+from collections.abc import Callable
 from typing import Any
 
 # An import in one thread may itself be waiting for a module that the forking thread is importing.
@@ -20,6 +21,18 @@ _forking = threading.local()
 def module(name: str) -> Any:
     with _importing:
         return importlib.import_module(name)
+
+
+def exporter(package: dict[str, Any], places: dict[str, str]) -> Callable[[str], Any]:
+    """A `__getattr__` for the package with these globals. `places` gives each name's submodule."""
+
+    def __getattr__(name: str) -> Any:
+        if name not in places:
+            raise AttributeError(f"module {package['__name__']!r} has no attribute {name!r}")
+        value = package[name] = getattr(module(f"{package['__name__']}.{places[name]}"), name)
+        return value
+
+    return __getattr__
 
 
 def _before_fork() -> None:

@@ -1,4 +1,4 @@
-"""A short cut for small values made of built-in types alone, which have no buffers or Refs to look for.
+"""A short cut for values made of built-in types alone, which have no buffers or Refs to look for.
 
 The result is an ordinary pickle frame. Its header has the plan "plain", which tells a reader that
 pickle.loads is all that it takes.
@@ -10,16 +10,16 @@ import functools
 import pickle
 from typing import Any
 
-from pyobjstore._frames import ALIGNMENT, KIND_PICKLE, align, head_size, pack_head, unpack_head
+from pyobjstore._frames import ALIGNMENT, KIND_PICKLE, PADDING, head_size, pack_head, unpack_head
 
-# Past these the short cut gains little, and a failed attempt would waste more.
+# Past these the short cut gains a container little, and a failed attempt would waste more.
 _BYTES_MAX = 64 * 1024
 _ITEMS_MAX = 1024
 
-_SCALARS = frozenset([type(None), bool, int, float])
-_STRINGS = frozenset([str, bytes])
+_ATOMS = frozenset([type(None), bool, int, float, str])
 _CONTAINERS = frozenset([tuple, list, dict, set, frozenset])
 _PLANS = {"plain": True}
+_BYTES_OPENING = pickle.PROTO + b"\x05" + pickle.BINBYTES8
 
 
 class _NotPlainError(Exception):
@@ -38,28 +38,59 @@ class _Stream:
 
 
 class _Pickler(pickle.Pickler):
+    def __init__(self) -> None:
+        self.stream = _Stream()
+        # Protocol 4 refuses a PickleBuffer, which asks to be shared.
+        super().__init__(self.stream, 4)
+
     def reducer_override(self, obj: object) -> Any:
         # The C pickler asks about every type but the built-in ones.
         raise _NotPlainError
 
 
-def pack(value: Any) -> tuple[bytes, bytes] | None:
-    """The head and body of a plain value's frame, or None for any other value."""
+# Making a pickler takes longer than pickling a small dict.
+_idle_picklers: list[_Pickler] = []
+
+
+def pack(value: Any) -> tuple[bytes, bytes, bytes] | None:
+    """A plain value's frame in three parts, or None for any other value."""
     kind: Any = type(value)
-    if kind in _SCALARS or (kind in _STRINGS and len(value) <= _BYTES_MAX):
+    if kind is bytes:
+        head, tail = _around_bytes(len(value))
+        return head, value, tail
+    if kind in _ATOMS:
         body = pickle.dumps(value, 5)
-    elif kind in _CONTAINERS and len(value) <= _ITEMS_MAX:
-        stream = _Stream()
-        try:
-            # Protocol 4 refuses a PickleBuffer, which asks to be shared.
-            _Pickler(stream, 4).dump(value)
-        except (_NotPlainError, RecursionError, pickle.PicklingError):
-            return None
-        body = stream.data
-    else:
+    elif kind not in _CONTAINERS or len(value) > _ITEMS_MAX or not (body := _dump_container(value)):
         return None
-    size = align(len(body))
-    return _head(size, kind), body.ljust(size, b"\0")
+    gap = -len(body) % ALIGNMENT
+    return _head(len(body) + gap, kind), body, PADDING[gap]
+
+
+def _dump_container(value: object) -> bytes:
+    """Empty if it is not plain."""
+    try:
+        pickler = _idle_picklers.pop()
+    except IndexError:
+        pickler = _Pickler()
+    stream = pickler.stream
+    try:
+        pickler.dump(value)
+        body = stream.data
+    except (_NotPlainError, RecursionError, pickle.PicklingError):
+        body = b""
+    stream.data = b""
+    pickler.memo = {}  # clear_memo would keep a large table, and wipe all of it every time
+    _idle_picklers.append(pickler)
+    return body
+
+
+@functools.lru_cache(maxsize=4096)
+def _around_bytes(length: int) -> tuple[bytes, bytes]:
+    """What pickle would write before and after them. Pickling them would copy them once more."""
+    opening = _BYTES_OPENING + length.to_bytes(8, "little")
+    size = len(opening) + length + len(pickle.STOP)
+    gap = -size % ALIGNMENT
+    return _head(size + gap, bytes) + opening, pickle.STOP + PADDING[gap]
 
 
 @functools.lru_cache(maxsize=4096)
@@ -70,7 +101,7 @@ def _head(size: int, kind: type) -> bytes:
 @functools.lru_cache(maxsize=4096)
 def is_head(start: bytes) -> bool:
     """Whether these first 64 bytes of a frame are a plain value's whole head."""
-    if head_size(start) > ALIGNMENT:
+    if head_size(start) > len(start):
         return False
     kind, header, _ = unpack_head(start)
     return kind == KIND_PICKLE and isinstance(header, list) and header[1:5] == [0, 0, [], _PLANS]

@@ -3,16 +3,16 @@
 from __future__ import annotations
 
 import contextlib
-import pickle
 from collections.abc import Callable
 from itertools import starmap
 from typing import TYPE_CHECKING, Any, ClassVar, Generic, TypeVar
 
 import numpy as np
 
-from pyobjstore import _connection, _frames, _lazy, _plain, _token, origins
+from pyobjstore import _connection, _frames, _lazy, _token, origins
 from pyobjstore._binding import call, ffi, lib, retry, text
 from pyobjstore._connection import Connection
+from pyobjstore._reading import CHARS, allocate, value_in
 from pyobjstore._views import View
 from pyobjstore.errors import Error, InvalidArgumentError, ObjectNotFoundError
 from pyobjstore.limits import format_size
@@ -23,15 +23,11 @@ if TYPE_CHECKING:
 T_co = TypeVar("T_co", covariant=True)
 
 _COPY_MAX: int = lib.POS_COPY_MAX
-_allocate = ffi.new_allocator(should_clear_after_alloc=False)
-_CHARS = ffi.typeof("char[]")
+_MAP_SHARED: int = lib.POS_MAP_SHARED
 _buffer = ffi.buffer
+_map = lib.pos_map
 _read = lib.pos_read
 _ndarray = np.ndarray
-_NULL = ffi.NULL
-
-# The first 64 bytes of a frame -> the layout of its array
-_short_heads: dict[bytes, _frames.ArrayLayout] = {}
 
 
 class Ref(_frames.Handle, Generic[T_co]):
@@ -86,44 +82,29 @@ class Ref(_frames.Handle, Generic[T_co]):
         if shared and not self.mutable:
             raise InvalidArgumentError("shared=True needs an object that was created with mutable=True")
         if size > _COPY_MAX or shared:
-            return self._decode(self.frame(shared=shared), readonly)
-        # Small values are bound by the interpreter, so this path calls as little Python as it can.
-        memory = _allocate(_CHARS, size + 63)
-        start = _read(handle, self._id, memory, size)
-        if start < 0:
-            start = retry(start, _read, handle, self._id, memory, size)
-        buffer = _buffer(memory)
-        if (layout := self._layout) is None:
-            head = buffer[start : start + min(size, 64)]
-            layout = _short_heads.get(head)
-            if layout is None and _plain.is_head(head):
-                return pickle.loads(buffer[start + 64 : start + size])
-        if layout is None or readonly:
-            return self._decode(memoryview(buffer)[start : start + size], readonly)
-        shape, dtype, offset, order = layout
-        if order == "C":
-            return _ndarray(shape, dtype, buffer, start + offset)
-        return _ndarray(shape, dtype, buffer, start + offset, None, order)
-
-    def _decode(self, frame: memoryview, readonly: bool) -> Any:
-        if (layout := _frames.array_layout(frame)) is None:
-            has_refs = lib.pos_children(self._resolve().handle, self._id, _NULL, 0)
-            deserialize = _lazy.module("pyobjstore._codecs").deserialize
-            return deserialize(frame, self.refs() if has_refs else (), readonly=readonly)
-        array = _frames.array_at(frame, layout)
-        self._layout = layout
-        if layout[2] == 64:
-            _frames.remember(_short_heads, bytes(frame[:64]), layout)
-        if readonly:
-            array.flags.writeable = False
-        return array
+            buffer, start = self._map(shared).buffer(), 0
+        else:
+            memory = allocate(CHARS, size + 63)
+            start = _read(handle, self._id, memory, size)
+            if start < 0:
+                start = retry(start, _read, handle, self._id, memory, size)
+            buffer = _buffer(memory)
+        layout = self._layout
+        if layout is None or readonly or layout[3] == "F":
+            return value_in(buffer, start, size, readonly, self)
+        return _ndarray(layout[0], layout[1], buffer, start + layout[2])
 
     def frame(self, *, shared: bool = False) -> memoryview:
         """The object's serialized form: private and writable, or with `shared` the store's own pages."""
-        connection = self._resolve()
+        return self._map(shared).memory()
+
+    def _map(self, shared: bool) -> View:
+        connection = self._connection or self._resolve()
         view = View(connection)
-        call(lib.pos_map, connection.handle, self._id, lib.POS_MAP_SHARED if shared else 0, view.slot)
-        return view.memory()
+        arguments = connection.handle, self._id, _MAP_SHARED if shared else 0, view.slot
+        if status := _map(*arguments):
+            retry(status, _map, *arguments)
+        return view
 
     def refs(self) -> list[Ref[Any]]:
         """The Refs inside the object, in the order by which its frame names them."""

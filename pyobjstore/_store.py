@@ -17,6 +17,7 @@ from pyobjstore._binding import call, ffi, lib, retry
 from pyobjstore._children import Children
 from pyobjstore._connection import Connection
 from pyobjstore._draft import Draft, FrameDraft
+from pyobjstore._reading import NOT_READ, small_value_named
 from pyobjstore._ref import Ref, acquire
 from pyobjstore.errors import (
     InvalidArgumentError,
@@ -28,7 +29,7 @@ from pyobjstore.errors import (
 from pyobjstore.limits import format_size, parse_size
 
 if TYPE_CHECKING:
-    from numpy.typing import DTypeLike
+    from numpy.typing import DTypeLike, NDArray
 
 T = TypeVar("T")
 _Draft = TypeVar("_Draft", bound=FrameDraft)
@@ -42,11 +43,13 @@ _NULL = ffi.NULL
 _SIZE_SLOT = ffi.typeof("uint64_t *")
 _new = object.__new__
 _put = lib.pos_put
+_put_with_tail = lib.pos_put_with_tail
 _ndarray = np.ndarray
 _from_buffer = ffi.from_buffer
 
-# (dtype, shape) -> dtype, head, head size, data size, layout
-_known_forms: dict[tuple[object, object], tuple[object, bytes, int, int, _frames.ArrayLayout]] = {}
+# dtype, head, head size, data size, frame size, layout
+_Form = tuple[object, bytes, int, int, int, "_frames.ArrayLayout | None"]
+_known_forms: dict[tuple[object, object], _Form] = {}  # by dtype and shape
 
 # (store id, name, thread) for each loader that is running in this process.
 _loading: set[tuple[str, str, int]] = set()
@@ -82,44 +85,37 @@ class Store:
         return self._put(value, naming)
 
     def _put(self, value: Any, naming: Any) -> Ref[Any]:
-        # Small arrays are bound by the interpreter, so this path calls as little Python as it can.
+        # Small values are bound by the interpreter, so this path calls as little Python as it can.
         connection = self._connection or self._open()
-        if type(value) is not _ndarray:
-            return self._put_serialized(connection, value, naming)
-        dtype = value.dtype
-        known = _known_forms.get((dtype, value.shape))
-        # Equal dtypes can differ in their metadata.
-        if known is not None and known[0] is dtype and value.flags.c_contiguous:
-            _, head, head_size, size, layout = known
+        arguments: tuple[Any, ...]
+        if type(value) is _ndarray:
+            dtype = value.dtype
+            form = _known_forms.get((dtype, value.shape))
+            # Equal dtypes can differ in their metadata.
+            if form is None or form[0] is not dtype or not value.flags.c_contiguous:
+                if not (value.flags.forc and _frames.is_plain_dtype(dtype)):
+                    return self._put_serialized(connection, value, naming)
+                form, value = _form_of(value)
+            _, head, head_size, size, nbytes, layout = form
             body = value.tobytes() if size <= _VIA_BYTES_MAX else _from_buffer(value)
-        elif _frames.is_plain_dtype(dtype) and value.flags.forc:
-            fortran, size = value.flags.fnc, value.nbytes
-            head, layout = _frames.plain_array_head(dtype, value.shape, fortran)
-            head_size = len(head)
-            # numpy will not export dates, or Fortran order, as plain bytes.
-            awkward = fortran or dtype.kind in "Mm"
-            body = _from_buffer(value.ravel("K").view("u1") if awkward else value)
-            if not awkward:
-                _frames.remember(_known_forms, (dtype, value.shape), (dtype, head, head_size, size, layout))
+            function, arguments = _put, (connection.handle, head, head_size, body, size, naming)
+        elif parts := _plain.pack(value):
+            head, body, tail = parts
+            head_size, size, tail_size = len(head), len(body), len(tail)
+            function, layout, nbytes = _put_with_tail, None, head_size + size + tail_size
+            arguments = connection.handle, head, head_size, body, size, tail, tail_size, naming
         else:
             return self._put_serialized(connection, value, naming)
         # acquire(), written out.
         ref: Ref[Any] = _new(Ref)
         ref._connection, ref._id = connection, 0
-        ref._layout, ref.nbytes = layout, head_size + size
-        arguments = connection.handle, head, head_size, body, size, naming
-        (ref._id,) = starmap(_put, (arguments,))
+        ref._layout, ref.nbytes = layout, nbytes
+        (ref._id,) = starmap(function, (arguments,))
         if int(ref._id) < 0:
-            retry(ref._id, ref._take, _put, *arguments)
+            retry(ref._id, ref._take, function, *arguments)
         return ref
 
     def _put_serialized(self, connection: Connection, value: Any, naming: Any) -> Ref[Any]:
-        if plain := _plain.pack(value):
-            head, body = plain
-            size = len(head) + len(body)
-            return acquire(
-                connection, size, _put, connection.handle, head, len(head), body, len(body), naming
-            )
         codecs = _lazy.module("pyobjstore._codecs")
         serialized = value if isinstance(value, codecs.Serialized) else codecs.serialize(value, put=self.put)
         size = serialized.nbytes
@@ -154,9 +150,12 @@ class Store:
         `timeout` is how long to wait for names, in all: 0 fails at once and None waits for ever.
         With `device`, such as "cuda", torch tensors arrive there, and so does a bare array, as a tensor.
         """
-        if self._connection is None:
-            self._open()
+        connection = self._connection or self._open()
         if isinstance(key, str):
+            if device is None:
+                value = small_value_named(connection.handle, _arguments.encode_name(key), readonly)
+                if value is not NOT_READ:
+                    return value
             key = self.find(key, timeout)
         if isinstance(key, Ref):
             return key._get(readonly, False) if device is None else key.get(device=device)
@@ -187,9 +186,7 @@ class Store:
             return ref
         if timeout:
             raise WaitTimeoutError(f"no object was named {name!r} within {timeout:.3g} s")
-        raise ObjectNotFoundError(
-            f"no object is named {name!r}: names() lists the names, and timeout= waits for one"
-        )
+        raise _no_such_name(name, ", and timeout= waits for one")
 
     def names(self, prefix: str = "") -> list[str]:
         """The names that start with `prefix`, sorted."""
@@ -293,9 +290,14 @@ class Store:
 
     def delete(self, key: Ref[Any] | str) -> None:
         """Ends an object now, whatever still refers to it. Values already taken from it stay valid."""
-        self._open()
-        ref = key if isinstance(key, Ref) else self.find(key)
-        call(lib.pos_delete, ref._resolve().handle, ref._id)
+        connection = self._connection or self._open()
+        if isinstance(key, Ref):
+            call(lib.pos_delete, key._resolve().handle, key._id)
+            return
+        try:
+            call(lib.pos_delete_named, connection.handle, _arguments.encode_name(key))
+        except ObjectNotFoundError:
+            raise _no_such_name(key) from None
 
     def stats(self) -> _info.Stats:
         return _info.stats_of(self._open())
@@ -324,6 +326,11 @@ class Store:
 
     def session_alive(self, session: int) -> bool:
         return bool(lib.pos_session_alive(self._open().handle, session))
+
+    @property
+    def destroyed(self) -> bool:
+        """Whether any process has called `destroy()`."""
+        return bool(lib.pos_is_destroyed(self._open().handle))
 
     def close(self) -> None:
         """Ends the use of this Store. Refs and values from it stay valid."""
@@ -355,7 +362,7 @@ class Store:
         try:
             stats = self.stats()
         except StoreError:
-            return f"<Store {label}: destroyed>"
+            return f"<Store {label}: {'destroyed' if self.destroyed else 'damaged'}>"
         return (
             f"<Store {label}: {stats.objects} objects, {format_size(stats.used_bytes)} of "
             f"{format_size(stats.capacity)} in memory, {format_size(stats.spilled_bytes)} on disk>"
@@ -386,6 +393,22 @@ class Store:
     ) -> _Draft:
         children = Children(self._open())
         return kind(self._open(), size, children.ids_of(refs), naming, mutable)
+
+
+def _no_such_name(name: str, more: str = "") -> ObjectNotFoundError:
+    return ObjectNotFoundError(f"no object is named {name!r}: names() lists the names{more}")
+
+
+def _form_of(array: NDArray[Any]) -> tuple[_Form, NDArray[Any]]:
+    """How a contiguous array of a plain dtype is stored, and its items in a form that C can read."""
+    dtype, fortran = array.dtype, array.flags.fnc
+    head, layout = _frames.plain_array_head(dtype, array.shape, fortran)
+    form = dtype, head, len(head), array.nbytes, len(head) + array.nbytes, layout
+    # numpy will not export dates, or Fortran order, as plain bytes.
+    if fortran or dtype.kind in "Mm":
+        return form, array.ravel("K").view("u1")
+    _frames.remember(_known_forms, (dtype, array.shape), form)
+    return form, array
 
 
 def wrap(connection: Connection) -> Store:

@@ -2,30 +2,33 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import Any
 
-from pyobjstore._binding import ffi, finalized_last, lib
+from pyobjstore._binding import ffi, lib
 from pyobjstore._connection import Connection
+from pyobjstore._frames import view_of
 
 _VIEW_SLOT = ffi.typeof("pos_view **")
+_new, _gc, _buffer, _close = ffi.new, ffi.gc, ffi.buffer, lib.pos_view_close_at
 
 
 class View:
-    """A place for C to open a view or a draft in. It is closed once this and all its memory are gone."""
+    """A place for C to open a view or a draft in. It is closed once this and all its memory are gone.
 
-    __slots__ = ("_closer", "slot")
+    Whatever outlasts a call must reach this, and its buffer, through an array: see `finalized_last`.
+    """
+
+    __slots__ = ("_kept", "slot")
 
     def __init__(self, connection: Connection) -> None:
+        self.slot = _new(_VIEW_SLOT)
         # The connection is kept too, or each value of a store that nothing else keeps would open another.
-        def close(
-            slot: Any, close: Callable[[Any], None] = lib.pos_view_close, kept: object = connection
-        ) -> None:
-            close(slot[0])
+        self._kept = connection, _gc(self.slot, _close)
 
-        self.slot = ffi.new(_VIEW_SLOT)
-        self._closer = finalized_last(ffi.gc(self.slot, close))
+    def buffer(self) -> Any:
+        view = self.slot[0]
+        # This "finalizer" only keeps the view open. Unlike a lambda, it cannot swallow a Ctrl-C.
+        return _buffer(_gc(view.data, self._kept.__eq__), view.size)
 
     def memory(self) -> memoryview:
-        view = self.slot[0]
-        return memoryview(ffi.buffer(ffi.gc(view.data, lambda _, kept=self._closer: None), view.size))
+        return view_of(self.buffer(), 0, self.slot[0].size)

@@ -57,9 +57,14 @@ typedef struct {
 pos_status pos_map(pos_store *store, pos_id id, unsigned flags, pos_view **view);
 /* Ends a view or a draft, and discards a draft that is not sealed. Accepts NULL. */
 void pos_view_close(pos_view *view);
+void pos_view_close_at(pos_view **view); /* for finalizers, which know only where the view was opened */
 /* Copies the object's first `size` bytes to the first multiple of 64 in `buffer`, which has
  * `size` + 63 bytes. Returns where in `buffer` they start. */
 int pos_read(pos_store *store, pos_id id, char *buffer, uint64_t size);
+/* pos_read by name, in one step and without a hold. Returns 64 times the object's size plus the start,
+ * and copies only if that size is `size`. Returns 0 for an object that is over POS_SMALL_MAX, is
+ * spilled or has children. */
+int pos_read_named(pos_store *store, const char *name, char *buffer, uint64_t size);
 
 /* ---- Making objects ---- */
 
@@ -87,6 +92,9 @@ void pos_discard(pos_view *draft);
 /* Creates, writes and seals head + body. The caller gets a hold. */
 pos_id pos_put(pos_store *store, const char *head, uint64_t head_size, const char *body,
                uint64_t body_size, const pos_naming *naming);
+pos_id pos_put_with_tail(pos_store *store, const char *head, uint64_t head_size, const char *body,
+                         uint64_t body_size, const char *tail, uint64_t tail_size,
+                         const pos_naming *naming);
 
 /* ---- Arrays, in the form that Python's put and get use. These two retry POS_BUSY themselves. ---- */
 
@@ -117,6 +125,7 @@ pos_id pos_ticket(pos_store *store, pos_id id);
 pos_id pos_redeem(pos_store *store, pos_id id, pos_id ticket);
 /* Ends the object for everyone. Views of it stay valid. */
 pos_status pos_delete(pos_store *store, pos_id id);
+pos_status pos_delete_named(pos_store *store, const char *name);
 
 /* ---- Names. A negative timeout waits for ever. ----
  * A name keeps its object alive. One that starts ".pyobjstore/weak/" does so only while a view exists. */
@@ -198,6 +207,7 @@ pos_status pos_open(int fd, const pos_limits *limits, pos_store **store);
 void pos_close(pos_store *store);
 /* Deletes every object and refuses all later calls, in every process. */
 pos_status pos_destroy(pos_store *store);
+int pos_is_destroyed(pos_store *store);
 /* The descriptor through which other processes can reach the store, or -1. */
 int pos_descriptor(pos_store *store);
 

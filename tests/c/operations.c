@@ -164,6 +164,18 @@ static int64_t get(scene *at) {
     return seed;
 }
 
+/* The second view may reuse the first one's mapping, and the third must not show the second's writes. */
+static int64_t get_thrice(scene *at) {
+    for (int turn = 0; turn < 3; turn++) {
+        pos_view *view;
+        TRY(pos_map(at->store, at->id, 0, &view));
+        REQUIRE(payload_seed(view->data, view->size) == OLD);
+        if (turn == 1) ((char *)view->data)[view->size - 1] ^= 1;
+        pos_view_close(view);
+    }
+    return 0;
+}
+
 static int64_t get_shared(scene *at) {
     pos_view *view;
     TRY(pos_map(at->store, at->id, POS_MAP_SHARED, &view));
@@ -178,6 +190,13 @@ static int64_t copy_out(scene *at) {
     REQUIRE(start < 0 || payload_seed(buffer + start, at->size) == OLD);
     free(buffer);
     return start;
+}
+
+static int64_t copy_out_by_name(scene *at) {
+    char buffer[SMALL + 63];
+    int64_t found = CALL(pos_read_named(at->store, TARGET, buffer, SMALL));
+    REQUIRE(found < 0 || (found / 64 == SMALL && payload_seed(buffer + found % 64, SMALL) == OLD));
+    return found;
 }
 
 static int64_t wait_in_vain(scene *at) {
@@ -201,6 +220,8 @@ static int64_t redeem(scene *at) {
 }
 
 static int64_t delete(scene *at) { return CALL(pos_delete(at->store, at->id)); }
+
+static int64_t delete_by_name(scene *at) { return CALL(pos_delete_named(at->store, TARGET)); }
 
 static int64_t delete_under_view(scene *at) {
     TRY(delete(at));
@@ -316,15 +337,18 @@ const operation OPERATIONS[] = {
     {"discard", ROOMY, MEDIUM, hold_one, discard, ABSENT, ABSENT, PLAIN},
     {"get a copy", ROOMY, MEDIUM, name_one, get, OLD, OLD, PLAIN},
     {"get a mapping", ROOMY, LARGE, name_one, get, OLD, OLD, PLAIN},
+    {"get a spare mapping", WITH_HUGE_PAGES, LARGE, name_one, get_thrice, OLD, OLD, REMAPS},
     {"get shared", ROOMY, MEDIUM, name_one, get_shared, OLD, OLD, PLAIN},
     {"get with descriptors closed", ROOMY, LARGE, name_one_and_close_descriptors, get, OLD, OLD, REOPENS},
     {"read", ROOMY, MEDIUM, name_one, copy_out, OLD, OLD, PLAIN},
+    {"read by name", ROOMY, SMALL, name_one, copy_out_by_name, OLD, OLD, PLAIN},
     {"wait", ROOMY, SMALL, name_one, wait_in_vain, OLD, OLD, PLAIN},
     {"release", ROOMY, MEDIUM, hold_one, release, ABSENT, ABSENT, PLAIN},
     {"release a chain", ROOMY, MEDIUM, hold_chain, release, ABSENT, ABSENT, PLAIN},
     {"ticket", ROOMY, SMALL, hold_one, ticket, ABSENT, ABSENT, PLAIN},
     {"redeem", ROOMY, SMALL, ticket_one, redeem, ABSENT, ABSENT, PLAIN},
     {"delete a chain", ROOMY, MEDIUM, name_chain_with_tickets, delete, OLD, ABSENT, PLAIN},
+    {"delete by name", ROOMY, MEDIUM, name_one, delete_by_name, OLD, ABSENT, PLAIN},
     {"delete under a view", ROOMY, LARGE, view_one, delete_under_view, OLD, ABSENT, PLAIN},
     {"lose a weak name", ROOMY, LARGE, view_one_with_a_weak_name, close_last_view, ABSENT, ABSENT, PLAIN},
     {"claim", ROOMY, SMALL, NULL, claim, ABSENT, NEW, PLAIN},

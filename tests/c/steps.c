@@ -12,6 +12,7 @@
 #include <signal.h>
 #include <stdarg.h>
 #include <sys/file.h>
+#include <sys/ioctl.h>
 #include <sys/mman.h>
 #include <sys/resource.h>
 #include <sys/stat.h>
@@ -258,6 +259,10 @@ int __wrap_unlinkat(int folder, const char *path, int flags) {
 }
 
 ssize_t __wrap_read(int fd, void *data, size_t size) { return blocking_fails("read", ENOMEM, EIO) ? -1 : read(fd, data, size); }
+
+int __wrap_ioctl(int fd, unsigned long request, void *argument) {
+    return is_refused(NO_PAGEMAP_SCAN, ENOTTY) || fails("ioctl", ENOMEM, EINVAL) ? -1 : ioctl(fd, request, argument);
+}
 
 int __wrap_ftruncate(int fd, off_t size) { return blocking_fails("ftruncate", EFBIG, EIO) ? -1 : ftruncate(fd, size); }
 

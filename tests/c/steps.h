@@ -46,6 +46,7 @@ enum {
     NO_THREADS = 64,
     NO_PROC_FIGURES = 128,
     NO_PIDFD = 256,
+    NO_PAGEMAP_SCAN = 512,
 };
 extern unsigned steps_refused;
 extern _Atomic long *steps_refusals; /* counts them, if set */

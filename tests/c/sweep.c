@@ -52,6 +52,7 @@ static const kernel KERNELS[] = {
     {"no hole punching", NO_PUNCH},
     {"no way to free pages", NO_PUNCH | NO_REMOVE},
     {"no OFD locks", NO_OFD_LOCKS},
+    {"no scans of the page map", NO_PAGEMAP_SCAN},
     {"no threads", NO_THREADS},
     {"no figures in /proc", NO_PROC_FIGURES},
     {"none of these", ~0u},

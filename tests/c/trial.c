@@ -2,6 +2,8 @@
 
 #include <sys/wait.h>
 
+#include "store.h"
+
 enum { SEED_NAMED = 10, SEED_VIEWED, SEED_TICKETED, SEED_CHILD, SEED_PARENT, SEED_LATER };
 
 /* In shared memory. */
@@ -80,9 +82,10 @@ static _Noreturn void be_victim(const operation *operation) {
         REQUIRE(*pos_error_message() && seed_named(at->store, TARGET) == operation->before);
         MUST(operation->run(at));
     }
+    spare_release_all(at->store);
     /* The core never closes a descriptor that fstat cannot prove to be still its own. */
     bool fstat_failed = state->upset.happened && (state->upset.kind == UPSET_LASTING || !strcmp(state->upset.call, "fstat"));
-    REQUIRE(steps_resources_held() <= held + (operation->kind == REOPENS || (operation->kind == JOINS && fstat_failed)));
+    REQUIRE(steps_resources_held() <= held + (operation->kind == REOPENS || ((operation->kind == JOINS || operation->kind == REMAPS) && fstat_failed)));
     if (operation->kind != DESTROYS) MUST(pos_check(at->store));
     state->finished = true;
     _exit(0);

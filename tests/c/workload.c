@@ -71,6 +71,14 @@ static void find(worker *self) {
     free(buffer);
 }
 
+static void read_by_name(worker *self) {
+    char buffer[POS_SMALL_MAX + 63];
+    const char *name = some_name(self);
+    int64_t size = CALL(pos_read_named(self->store, name, buffer, 0)) / 64;
+    int64_t again = size > 0 ? CALL(pos_read_named(self->store, name, buffer, (uint64_t)size)) : 0;
+    if (found(again) && size > 0 && again / 64 == size) payload_seed(buffer + again % 64, (uint64_t)size);
+}
+
 static void close_view(worker *self) {
     if (self->view) payload_seed(self->view->data, self->view->size);
     pos_view_close(self->view);
@@ -82,6 +90,14 @@ static void view(worker *self) {
     found(CALL(pos_map(self->store, self->held, below(self, 2) ? POS_MAP_SHARED : 0, &self->view)));
 }
 
+static void scribble(worker *self) {
+    pos_view *own;
+    if (!found(CALL(pos_map(self->store, self->held, 0, &own)))) return;
+    payload_seed(own->data, own->size);
+    ((char *)own->data)[below(self, own->size)] ^= 1;
+    pos_view_close(own);
+}
+
 static void pass_ticket(worker *self) {
     pos_id ticket = CALL(pos_ticket(self->store, self->held)), ticketed = self->held;
     if (self->ticket > 0 && found(CALL(pos_redeem(self->store, self->ticketed, self->ticket)))) hold_instead(self, self->ticketed);
@@ -89,7 +105,9 @@ static void pass_ticket(worker *self) {
     self->ticketed = ticketed;
 }
 
-static void delete(worker *self) { found(CALL(pos_delete(self->store, self->held))); }
+static void delete(worker *self) {
+    found(CALL(below(self, 2) ? pos_delete(self->store, self->held) : pos_delete_named(self->store, some_name(self))));
+}
 
 static void claim(worker *self) {
     const char *name = some_name(self);
@@ -135,7 +153,8 @@ static void look(worker *self) {
 
 static void tidy(worker *self) { MUST(below(self, 8) ? pos_check(self->store) : pos_trim(self->store)); }
 
-static void (*const ACTIONS[])(worker *) = {put, put, create, find, find, view, pass_ticket, delete, claim, pass_array, look, tidy};
+static void (*const ACTIONS[])(worker *) = {put, put, create, find, find, read_by_name, view, scribble,
+                                            pass_ticket, delete, claim, pass_array, look, tidy};
 
 static void act(worker *self) {
     ACTIONS[below(self, LENGTH(ACTIONS))](self);

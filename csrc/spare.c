@@ -1,0 +1,87 @@
+/* Mappings that no view uses any more. Making one, faulting it in and removing it takes ten times as
+ * long as the rest of a get, so a few are kept.
+ *
+ * A private mapping that was never written to shows whatever the file holds now, so it is as good as
+ * new for any later object in its range. Only the kernel knows of every write; where it cannot be
+ * asked (before Linux 6.7), nothing is kept. */
+#include <errno.h>
+#include <fcntl.h>
+
+#include "store.h"
+
+/* Their pages are the store's own, but count in the process's resident size. */
+#define SPARE_BYTES_MAX (128 * MIB)
+#define ONE_SPARE_MAX (32 * MIB)
+
+/* The program may have closed the descriptor, and the number may be another file's by now. */
+static bool close_pagemap(spare_mappings *spares) {
+    bool was_ours = spares->pagemap.inode && os_is_open_on(spares->pagemap_fd, &spares->pagemap);
+    if (was_ours) os_close(spares->pagemap_fd);
+    spares->pagemap = (os_file){0};
+    return was_ours;
+}
+
+static int open_pagemap(spare_mappings *spares) {
+    int fd = spares->pagemap_fd = os_open_in(AT_FDCWD, "/proc/self/pagemap", O_RDONLY);
+    int error = fd < 0 ? -fd : os_describe(fd, &spares->pagemap);
+    if (error && fd >= 0) os_close(fd);
+    return error;
+}
+
+static bool is_unwritten(spare_mappings *spares, const file_mapping *mapping) {
+    if (spares->refused) return false;
+    bool written;
+    int error = spares->pagemap.inode ? 0 : open_pagemap(spares);
+    if (!error && !(error = os_find_writes(spares->pagemap_fd, mapping->start, mapping->size, &written)))
+        return !written;
+    bool was_lost = spares->pagemap.inode && !close_pagemap(spares);
+    spares->refused = !was_lost && !os_is_shortage(error);
+    return false;
+}
+
+static file_mapping remove_at(spare_mappings *spares, unsigned index) {
+    file_mapping removed = spares->kept[index];
+    spares->bytes -= removed.size;
+    for (spares->count--; index < spares->count; index++) spares->kept[index] = spares->kept[index + 1];
+    return removed;
+}
+
+static void unmap_oldest(spare_mappings *spares) {
+    file_mapping oldest = remove_at(spares, 0);
+    os_unmap(oldest.start, oldest.size);
+}
+
+char *spare_take(pos_store *store, uint64_t offset, uint64_t size) {
+    spare_mappings *spares = &store->spares;
+    char *start = NULL;
+    pthread_mutex_lock(&store->gate);
+    for (unsigned index = spares->count; !start && index--;)
+        if (spares->kept[index].offset == offset && spares->kept[index].size == size)
+            start = remove_at(spares, index).start;
+    pthread_mutex_unlock(&store->gate);
+    return start;
+}
+
+bool spare_keep(pos_store *store, const file_mapping *mapping) {
+    if (mapping->size > ONE_SPARE_MAX) return false;
+    spare_mappings *spares = &store->spares;
+    pthread_mutex_lock(&store->gate);
+    bool keep = is_unwritten(spares, mapping);
+    if (keep) {
+        while (spares->count == SPARES_MAX || spares->bytes + mapping->size > SPARE_BYTES_MAX)
+            unmap_oldest(spares);
+        spares->kept[spares->count++] = *mapping;
+        spares->bytes += mapping->size;
+    }
+    pthread_mutex_unlock(&store->gate);
+    return keep;
+}
+
+void spare_forget_parent(pos_store *store) { close_pagemap(&store->spares); }
+
+void spare_release_all(pos_store *store) {
+    pthread_mutex_lock(&store->gate);
+    while (store->spares.count) unmap_oldest(&store->spares);
+    close_pagemap(&store->spares);
+    pthread_mutex_unlock(&store->gate);
+}
