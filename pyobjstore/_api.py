@@ -65,6 +65,8 @@ def get(key: Any, timeout: float | None = 0, readonly: bool = False, device: Any
     """
     if type(key) is Ref:
         return key._get(readonly, False) if device is None else key.get(device=device)
+    if type(key) is str and device is None:
+        return (_job or _open_job())._get_named(key, timeout, readonly)
     return (_job or _open_job()).get(key, timeout, readonly=readonly, device=device)
 
 

@@ -98,10 +98,9 @@ def _head(size: int, kind: type) -> bytes:
     return pack_head(KIND_PICKLE, [size, 0, 0, [], _PLANS, kind.__name__])
 
 
-@functools.lru_cache(maxsize=4096)
 def is_head(start: bytes) -> bool:
     """Whether these first 64 bytes of a frame are a plain value's whole head."""
-    if head_size(start) > len(start):
+    if b"plain" not in start or head_size(start) > len(start):
         return False
     kind, header, _ = unpack_head(start)
     return kind == KIND_PICKLE and isinstance(header, list) and header[1:5] == [0, 0, [], _PLANS]

@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any, TypeVar, overload
 import numpy as np
 
 from pyobjstore import _arguments, _binding, _connection, _frames, _info, _lazy, _plain, _spill_folders
+from pyobjstore._arguments import encode_name
 from pyobjstore._binding import call, ffi, lib, retry
 from pyobjstore._children import Children
 from pyobjstore._connection import Connection
@@ -150,12 +151,11 @@ class Store:
         `timeout` is how long to wait for names, in all: 0 fails at once and None waits for ever.
         With `device`, such as "cuda", torch tensors arrive there, and so does a bare array, as a tensor.
         """
-        connection = self._connection or self._open()
+        if self._connection is None:
+            self._open()
         if isinstance(key, str):
             if device is None:
-                value = small_value_named(connection.handle, _arguments.encode_name(key), readonly)
-                if value is not NOT_READ:
-                    return value
+                return self._get_named(key, timeout, readonly)
             key = self.find(key, timeout)
         if isinstance(key, Ref):
             return key._get(readonly, False) if device is None else key.get(device=device)
@@ -173,10 +173,14 @@ class Store:
             for item in key
         ]
 
+    def _get_named(self, name: str, timeout: float | None, readonly: bool) -> Any:
+        value = small_value_named((self._connection or self._open()).handle, encode_name(name), readonly)
+        return self.find(name, timeout)._get(readonly, False) if value is NOT_READ else value
+
     def find(self, name: str, timeout: float | None = 0) -> Ref[Any]:
         """The Ref of the object that has this name now."""
         connection = self._open()
-        encoded = _arguments.encode_name(name)
+        encoded = encode_name(name)
         size = ffi.new(_SIZE_SLOT)
         ref: Ref[Any] = Ref(connection, 0, 0)
         if ref._take(lib.pos_find, connection.handle, encoded, 0, size) > 0 or _binding.wait(
@@ -200,7 +204,7 @@ class Store:
         """Those of `names` that exist, once `count` of them do."""
         connection = self._open()
         distinct = list(dict.fromkeys([names] if isinstance(names, str) else names))
-        kept = [ffi.new("char[]", _arguments.encode_name(name)) for name in distinct]
+        kept = [ffi.new("char[]", encode_name(name)) for name in distinct]
         if not isinstance(count, (int, np.integer)) or not 0 <= count <= len(distinct):
             raise InvalidArgumentError(f"cannot wait for {count!r} of {len(distinct)} different names")
         pointers, present = ffi.new("char *[]", kept), ffi.new("char[]", len(kept))
@@ -222,7 +226,7 @@ class Store:
     ) -> Ref[T]:
         """The Ref of this version of the named object. Of any number of racing callers, one calls `load`."""
         connection = self._open()
-        encoded, digest = _arguments.encode_name(name), _arguments.version_digest(version)
+        encoded, digest = encode_name(name), _arguments.version_digest(version)
         if not callable(load):
             raise InvalidArgumentError(
                 f"get_or_put needs a function that loads the value, not {type(load).__name__}"
@@ -295,7 +299,7 @@ class Store:
             call(lib.pos_delete, key._resolve().handle, key._id)
             return
         try:
-            call(lib.pos_delete_named, connection.handle, _arguments.encode_name(key))
+            call(lib.pos_delete_named, connection.handle, encode_name(key))
         except ObjectNotFoundError:
             raise _no_such_name(key) from None
 

@@ -29,7 +29,7 @@ typedef struct {
     void (*prepare)(scene *);
     int64_t (*run)(scene *); /* gives up whatever it took, whether it fails or not */
     int before, after;
-    enum { PLAIN, SPILLS, REOPENS, REMAPS, JOINS, FORKS, FORMATS, DESTROYS } kind;
+    enum { PLAIN, SPILLS, REOPENS, MAPS, JOINS, FORKS, FORMATS, DESTROYS } kind;
 } operation;
 
 extern const operation OPERATIONS[];

@@ -85,7 +85,8 @@ static _Noreturn void be_victim(const operation *operation) {
     spare_release_all(at->store);
     /* The core never closes a descriptor that fstat cannot prove to be still its own. */
     bool fstat_failed = state->upset.happened && (state->upset.kind == UPSET_LASTING || !strcmp(state->upset.call, "fstat"));
-    REQUIRE(steps_resources_held() <= held + (operation->kind == REOPENS || ((operation->kind == JOINS || operation->kind == REMAPS) && fstat_failed)));
+    bool opens_one = operation->kind == JOINS || operation->kind == MAPS || operation->kind == REOPENS;
+    REQUIRE(steps_resources_held() <= held + (operation->kind == REOPENS) + (opens_one && fstat_failed));
     if (operation->kind != DESTROYS) MUST(pos_check(at->store));
     state->finished = true;
     _exit(0);
