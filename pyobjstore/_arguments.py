@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from numpy.typing import DTypeLike
 
 OBJECT_SIZE_MAX = 1 << 46
+OWN_PREFIX = ".pyobjstore/"  # of the names that the library gives
 _NAME_MAX: int = lib.POS_NAME_MAX
 _CHARS = ffi.typeof("char[]")
 _new = ffi.new
@@ -40,12 +41,24 @@ def encode_name(name: object) -> bytes:
     return encoded
 
 
-def naming(name: str | None, replace: bool, version: int = 0) -> Any:
+class VersionedName(str):
+    """A name, with the digest of the version that get_or_put is storing under it."""
+
+    digest: int
+
+    def __new__(cls, name: str, digest: int) -> VersionedName:
+        self = super().__new__(cls, name)
+        self.digest = digest
+        return self
+
+
+def naming(name: str | None, replace: bool) -> Any:
     """What cffi turns into a `pos_naming *` for the length of a call."""
     if name is None:
         if replace:
             raise InvalidArgumentError("replace=True needs a name")
         return ffi.NULL
+    version = name.digest if type(name) is VersionedName else 0
     return [(_new(_CHARS, encode_name(name)), 1 if replace else 0, version)]
 
 

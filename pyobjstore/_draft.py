@@ -14,6 +14,7 @@ from pyobjstore._connection import Connection
 from pyobjstore._ref import Ref, acquire
 from pyobjstore._views import View
 from pyobjstore.errors import InvalidArgumentError, StoreError
+from pyobjstore.limits import format_size
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
@@ -79,7 +80,7 @@ class FrameDraft:
 
     def _open_view(self) -> View:
         if self._view is None:
-            raise StoreError(f"this draft is already {'sealed' if self._ref else 'discarded'}")
+            raise StoreError(f"this draft is already {self._state()}")
         return self._view
 
     def __enter__(self: _Self) -> _Self:
@@ -92,6 +93,12 @@ class FrameDraft:
             self.discard()
         elif self._view is not None:
             self.seal()
+
+    def __repr__(self) -> str:
+        return f"<{type(self).__name__}: {format_size(self.nbytes)}, {self._state()}>"
+
+    def _state(self) -> str:
+        return "open" if self._view else "sealed" if self._ref else "discarded"
 
     def __reduce__(self) -> Any:
         raise TypeError(

@@ -8,12 +8,13 @@ from __future__ import annotations
 
 import functools
 import pickle
+from collections import deque
+from types import SimpleNamespace
 from typing import Any
 
 from pyobjstore._frames import ALIGNMENT, KIND_PICKLE, PADDING, head_size, pack_head, unpack_head
 
-# Past these the short cut gains a container little, and a failed attempt would waste more.
-_BYTES_MAX = 64 * 1024
+# Past this the short cut gains a container little, and a failed attempt would waste more.
 _ITEMS_MAX = 1024
 
 _ATOMS = frozenset([type(None), bool, int, float, str])
@@ -26,22 +27,15 @@ class _NotPlainError(Exception):
     pass
 
 
-class _Stream:
-    """The pickler writes only once, unless the value is large."""
-
-    data = b""
-
-    def write(self, data: Any) -> None:
-        if self.data or type(data) is not bytes or len(data) > _BYTES_MAX:
-            raise _NotPlainError
-        self.data = data
-
-
 class _Pickler(pickle.Pickler):
+    __slots__ = ("written",)
+
     def __init__(self) -> None:
-        self.stream = _Stream()
+        # It writes once, unless the value is over 64 KiB. A second write raises IndexError.
+        self.written: deque[bytes] = deque(maxlen=1)
+        stream = SimpleNamespace(write=functools.partial(self.written.insert, 0))
         # Protocol 4 refuses a PickleBuffer, which asks to be shared.
-        super().__init__(self.stream, 4)
+        super().__init__(stream, 4)
 
     def reducer_override(self, obj: object) -> Any:
         # The C pickler asks about every type but the built-in ones.
@@ -72,14 +66,16 @@ def _dump_container(value: object) -> bytes:
         pickler = _idle_picklers.pop()
     except IndexError:
         pickler = _Pickler()
-    stream = pickler.stream
     try:
         pickler.dump(value)
-        body = stream.data
-    except (_NotPlainError, RecursionError, pickle.PicklingError):
+        body = pickler.written.pop()
+    except (_NotPlainError, IndexError, RecursionError, pickle.PicklingError):
+        pickler.written.clear()
         body = b""
-    stream.data = b""
-    pickler.memo = {}  # clear_memo would keep a large table, and wipe all of it every time
+    if 0 < len(body) < 4096:
+        pickler.clear_memo()
+    else:
+        pickler.memo = {}  # its table may be large, and clearing would keep it so
     _idle_picklers.append(pickler)
     return body
 

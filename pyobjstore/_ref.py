@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Generic, TypeVar
 import numpy as np
 
 from pyobjstore import _connection, _frames, _lazy, _token, origins
+from pyobjstore._arguments import OWN_PREFIX
 from pyobjstore._binding import call, ffi, lib, retry, text
 from pyobjstore._connection import Connection
 from pyobjstore._reading import CHARS, allocate, value_in
@@ -243,8 +244,20 @@ class Ref(_frames.Handle, Generic[T_co]):
 
     def __repr__(self) -> str:
         store_id, object_id = self._identity()
-        kind = f"{self._layout[1]}{list(self._layout[0])}, " if self._layout else ""
-        return f"<Ref {store_id[:6]}/{object_id:x}: {kind}{format_size(self.nbytes)}>"
+        return f"<Ref {store_id[:6]}/{object_id:x}: {self._summary()}{format_size(self.nbytes)}>"
+
+    def _summary(self) -> str:
+        """Its name and type. Like any repr, it fetches nothing and does not fail."""
+        if self._connection is None:
+            return ""
+        try:
+            name = text(self._describe().name)
+            kind = _lazy.module("pyobjstore._codecs").describe(self.frame(shared=True))
+        except ObjectNotFoundError:
+            return "gone, "
+        except Error:
+            return ""
+        return f"{name!r}, {kind}, " if name and not name.startswith(OWN_PREFIX) else f"{kind}, "
 
     if TYPE_CHECKING:
         _unresolved: _token.Token

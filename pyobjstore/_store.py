@@ -2,18 +2,18 @@
 
 from __future__ import annotations
 
-import contextlib
 import os
 import threading
 import time
 from collections.abc import Callable, Iterable, Sequence
 from itertools import starmap
+from operator import index
 from typing import TYPE_CHECKING, Any, TypeVar, overload
 
 import numpy as np
 
 from pyobjstore import _arguments, _binding, _connection, _frames, _info, _lazy, _plain, _spill_folders
-from pyobjstore._arguments import encode_name
+from pyobjstore._arguments import OWN_PREFIX, encode_name
 from pyobjstore._binding import call, ffi, lib, retry
 from pyobjstore._children import Children
 from pyobjstore._connection import Connection
@@ -35,7 +35,6 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 _Draft = TypeVar("_Draft", bound=FrameDraft)
 
-_OWN_PREFIX = ".pyobjstore/"
 # Below this, one more copy costs less than asking numpy for a pointer.
 _VIA_BYTES_MAX = 2048
 _SMALL_MAX: int = lib.POS_SMALL_MAX
@@ -76,29 +75,23 @@ class Store:
             _connection.to_private(options) if name is None else _connection.to_named(name, options)
         )
 
-    def put(self, value: T, name: str | None = None, *, replace: bool = False) -> Ref[T]:
+    def put(self, value: T, name: str | None = None, replace: bool = False) -> Ref[T]:
         """Stores a copy of `value`. A named object lives until it is deleted."""
-        if name is None and not replace:
-            return self._put(value, _NULL)
-        naming = _arguments.naming(name, replace)
-        if not replace and isinstance(value, np.ndarray) and value.nbytes > _SMALL_MAX:
-            self._refuse_taken(name)
-        return self._put(value, naming)
-
-    def _put(self, value: Any, naming: Any) -> Ref[Any]:
         # Small values are bound by the interpreter, so this path calls as little Python as it can.
         connection = self._connection or self._open()
+        naming = _NULL if name is None and not replace else _arguments.naming(name, replace)
         arguments: tuple[Any, ...]
         if type(value) is _ndarray:
-            dtype = value.dtype
-            form = _known_forms.get((dtype, value.shape))
+            array: Any = value
+            dtype = array.dtype
+            form = _known_forms.get((dtype, array.shape))
             # Equal dtypes can differ in their metadata.
-            if form is None or form[0] is not dtype or not value.flags.c_contiguous:
-                if not (value.flags.forc and _frames.is_plain_dtype(dtype)):
-                    return self._put_serialized(connection, value, naming)
-                form, value = _form_of(value)
+            if form is None or form[0] is not dtype or not array.flags.c_contiguous:
+                if not (array.flags.forc and _frames.is_plain_dtype(dtype)):
+                    return self._put_serialized(array, name, replace)
+                form, array = _form_of(array)
             _, head, head_size, size, nbytes, layout = form
-            body = value.tobytes() if size <= _VIA_BYTES_MAX else _from_buffer(value)
+            body = array.tobytes() if size <= _VIA_BYTES_MAX else _from_buffer(array)
             function, arguments = _put, (connection.handle, head, head_size, body, size, naming)
         elif parts := _plain.pack(value):
             head, body, tail = parts
@@ -106,76 +99,72 @@ class Store:
             function, layout, nbytes = _put_with_tail, None, head_size + size + tail_size
             arguments = connection.handle, head, head_size, body, size, tail, tail_size, naming
         else:
-            return self._put_serialized(connection, value, naming)
+            return self._put_serialized(value, name, replace)
+        if name is not None and not replace and size > _SMALL_MAX:
+            self._refuse_taken(name)
         # acquire(), written out.
-        ref: Ref[Any] = _new(Ref)
-        ref._connection, ref._id = connection, 0
-        ref._layout, ref.nbytes = layout, nbytes
+        ref: Ref[T] = _new(Ref)
+        ref._connection, ref._layout, ref.nbytes = connection, layout, nbytes
         (ref._id,) = starmap(function, (arguments,))
-        if int(ref._id) < 0:
+        if index(ref._id) < 0:
             retry(ref._id, ref._take, function, *arguments)
         return ref
 
-    def _put_serialized(self, connection: Connection, value: Any, naming: Any) -> Ref[Any]:
+    def _put_serialized(self, value: Any, name: str | None, replace: bool) -> Ref[Any]:
         codecs = _lazy.module("pyobjstore._codecs")
         serialized = value if isinstance(value, codecs.Serialized) else codecs.serialize(value, put=self.put)
         size = serialized.nbytes
         if size <= _SMALL_MAX and not serialized.refs:
+            connection, naming = self._open(), _arguments.naming(name, replace)
             return acquire(
                 connection, size, _put, connection.handle, serialized.tobytes(), size, _NULL, 0, naming
             )
-        with self._draft(FrameDraft, size, serialized.refs, naming, False) as draft:
+        with self._draft(FrameDraft, size, serialized.refs, self._naming(name, replace), False) as draft:
             serialized.write_to(draft)
         return draft.ref
 
     @overload
     def get(
-        self, key: Ref[T], timeout: float | None = 0, *, readonly: bool = False, device: Any = None
+        self, key: Ref[T], timeout: float | None = 0, readonly: bool = False, device: Any = None
     ) -> T: ...
     @overload
-    def get(
-        self, key: str, timeout: float | None = 0, *, readonly: bool = False, device: Any = None
-    ) -> Any: ...
+    def get(self, key: str, timeout: float | None = 0, readonly: bool = False, device: Any = None) -> Any: ...
     @overload
     def get(
         self,
         key: Sequence[Ref[Any] | str],
         timeout: float | None = 0,
-        *,
         readonly: bool = False,
         device: Any = None,
     ) -> list[Any]: ...
-    def get(self, key: Any, timeout: float | None = 0, *, readonly: bool = False, device: Any = None) -> Any:
+    def get(self, key: Any, timeout: float | None = 0, readonly: bool = False, device: Any = None) -> Any:
         """The value of a Ref or name, as the caller's own; a list for a list.
 
         `timeout` is how long to wait for names, in all: 0 fails at once and None waits for ever.
         With `device`, such as "cuda", torch tensors arrive there, and so does a bare array, as a tensor.
         """
-        if self._connection is None:
-            self._open()
+        if isinstance(key, Ref):
+            if self._connection is None:
+                self._check_open()
+            return key._get(readonly, False) if device is None else key.get(device=device)
+        connection = self._connection or self._open()
         if isinstance(key, str):
             if device is None:
-                return self._get_named(key, timeout, readonly)
-            key = self.find(key, timeout)
-        if isinstance(key, Ref):
-            return key._get(readonly, False) if device is None else key.get(device=device)
+                value = small_value_named(connection.handle, encode_name(key), readonly)
+                if value is not NOT_READ:
+                    return value
+            return self.find(key, timeout).get(readonly=readonly, device=device)
         if not isinstance(key, (list, tuple)):
             raise InvalidArgumentError(f"get takes a Ref, a name or a list of them, not {type(key).__name__}")
+        return self._get_each(key, timeout, readonly, device)
+
+    def _get_each(self, keys: Sequence[Any], timeout: float | None, readonly: bool, device: Any) -> list[Any]:
         started = time.monotonic()
         # Never quite 0, which would mean "do not wait" and raise another error.
         return [
-            self.get(
-                item,
-                timeout and max(timeout - (time.monotonic() - started), 1e-9),
-                readonly=readonly,
-                device=device,
-            )
-            for item in key
+            self.get(key, timeout and max(timeout - (time.monotonic() - started), 1e-9), readonly, device)
+            for key in keys
         ]
-
-    def _get_named(self, name: str, timeout: float | None, readonly: bool) -> Any:
-        value = small_value_named((self._connection or self._open()).handle, encode_name(name), readonly)
-        return self.find(name, timeout)._get(readonly, False) if value is NOT_READ else value
 
     def find(self, name: str, timeout: float | None = 0) -> Ref[Any]:
         """The Ref of the object that has this name now."""
@@ -194,11 +183,9 @@ class Store:
 
     def names(self, prefix: str = "") -> list[str]:
         """The names that start with `prefix`, sorted."""
-        with_own = prefix.startswith(_OWN_PREFIX[:-1])
+        with_own = prefix.startswith(OWN_PREFIX[:-1])
         found = _info.names_in(self._open())
-        return sorted(
-            n for n in found if n.startswith(prefix) and (with_own or not n.startswith(_OWN_PREFIX))
-        )
+        return sorted(n for n in found if n.startswith(prefix) and (with_own or not n.startswith(OWN_PREFIX)))
 
     def wait(self, names: Iterable[str], count: int = 1, timeout: float | None = None) -> list[str]:
         """Those of `names` that exist, once `count` of them do."""
@@ -250,7 +237,7 @@ class Store:
                 ref.nbytes = size[0]
                 return ref
             _loading.add(loader)
-            return self._put(load(), _arguments.naming(name, True, digest))
+            return self.put(load(), _arguments.VersionedName(name, digest), True)
         finally:
             if ref._id == 0:
                 # The C call comes first, so that not even Ctrl-C can come between here and it.
@@ -377,6 +364,9 @@ class Store:
             raise StoreError("this Store is closed: open it again, or use the Refs that you took from it")
         return self._connection
 
+    def _check_open(self) -> None:
+        self._open()
+
     def _naming(self, name: str | None, replace: bool) -> Any:
         naming = _arguments.naming(name, replace)
         if not replace:
@@ -385,12 +375,12 @@ class Store:
 
     def _refuse_taken(self, name: str | None) -> None:
         """Fails before the work rather than after it. Sealing checks again."""
-        if name is not None:
-            with contextlib.suppress(ObjectNotFoundError):
-                self.find(name)
-                raise NameTakenError(
-                    f"an object is already named {name!r}: pass replace=True, or delete it first"
-                )
+        if name is None:
+            return
+        if lib.pos_read_named(self._open().handle, encode_name(name), _NULL, 0) >= 0:
+            raise NameTakenError(
+                f"an object is already named {name!r}: pass replace=True, or delete it first"
+            )
 
     def _draft(
         self, kind: type[_Draft], size: int, refs: Sequence[Any], naming: Any, mutable: bool
