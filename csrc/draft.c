@@ -1,6 +1,7 @@
 /* Making objects. A draft is a record that its maker pins: if the maker dies, nothing keeps it. */
 #include <errno.h>
 #include <fcntl.h>
+#include <stdlib.h>
 
 #include "store.h"
 
@@ -280,19 +281,33 @@ static pos_id put_small(pos_store *store, const copy_pieces *pieces, uint64_t si
     return result;
 }
 
+/* The pieces lie back to back. */
+static pos_id put_pieces(pos_store *store, const copy_pieces *pieces, uint64_t size,
+                         const pos_naming *naming) {
+    pos_id result = naming ? name_validate(naming->name) : POS_OK;
+    if (!result && size && size <= POS_SMALL_MAX) result = put_small(store, pieces, size, naming);
+    pos_view *draft;
+    if (result || (result = pos_create(store, size, 0, NULL, 0, &draft))) return result;
+    if (!(result = write_pieces((store_view *)draft, pieces))) result = seal((store_view *)draft, naming);
+    pos_view_close(draft);
+    return result;
+}
+
+pos_id pos_put_parts(pos_store *store, char *const *parts, const uint64_t *sizes, size_t count,
+                     const pos_naming *naming) {
+    uint64_t size = 0, *offsets = calloc(count + 1, sizeof *offsets);
+    if (!offsets) return fail_system(ENOMEM, "store an object");
+    for (size_t i = 0; i < count; size += sizes[i++]) offsets[i] = size;
+    pos_id result = put_pieces(store, &(copy_pieces){offsets, parts, sizes, count}, size, naming);
+    free(offsets);
+    return result;
+}
+
 pos_id pos_put_with_tail(pos_store *store, const char *head, uint64_t head_size, const char *body,
                          uint64_t body_size, const char *tail, uint64_t tail_size, const pos_naming *naming) {
     uint64_t offsets[] = {0, head_size, head_size + body_size}, sizes[] = {head_size, body_size, tail_size};
-    uint64_t size = head_size + body_size + tail_size;
     char *sources[] = {(char *)head, (char *)body, (char *)tail};
-    copy_pieces pieces = {offsets, sources, sizes, tail_size ? 3 : 2};
-    pos_id result = naming ? name_validate(naming->name) : POS_OK;
-    if (!result && size && size <= POS_SMALL_MAX) result = put_small(store, &pieces, size, naming);
-    pos_view *draft;
-    if (result || (result = pos_create(store, size, 0, NULL, 0, &draft))) return result;
-    if (!(result = write_pieces((store_view *)draft, &pieces))) result = seal((store_view *)draft, naming);
-    pos_view_close(draft);
-    return result;
+    return put_pieces(store, &(copy_pieces){offsets, sources, sizes, 3}, offsets[2] + tail_size, naming);
 }
 
 pos_id pos_put(pos_store *store, const char *head, uint64_t head_size, const char *body, uint64_t body_size,

@@ -38,7 +38,7 @@ def value_in(buffer: Any, start: int, size: int, readonly: bool, ref: Ref[Any] |
         frame = _frames.view_of(buffer, start, size)
         if (layout := _learn(frame)) is None:
             deserialize = _lazy.module("pyobjstore._codecs").deserialize
-            return deserialize(frame, ref.refs() if ref else (), readonly=readonly)
+            return deserialize(frame, ref.refs if ref else (), readonly=readonly)
     if layout is _PLAIN:
         # Copying a short pickle is quicker than making a view of it.
         return _loads((buffer if size < 4096 else memoryview(buffer))[start + 64 : start + size])

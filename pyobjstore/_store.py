@@ -113,13 +113,18 @@ class Store:
     def _put_serialized(self, value: Any, name: str | None, replace: bool) -> Ref[Any]:
         codecs = _lazy.module("pyobjstore._codecs")
         serialized = value if isinstance(value, codecs.Serialized) else codecs.serialize(value, put=self.put)
-        size = serialized.nbytes
+        connection, size = self._open(), serialized.nbytes
         if size <= _SMALL_MAX and not serialized.refs:
-            connection, naming = self._open(), _arguments.naming(name, replace)
+            frame, naming = serialized.tobytes(), _arguments.naming(name, replace)
+            return acquire(connection, size, _put, connection.handle, frame, size, _NULL, 0, naming)
+        naming = self._naming(name, replace)
+        if not serialized.refs and (buffers := serialized.buffers()):
+            parts = list(map(_from_buffer, buffers))
+            sizes = list(map(len, parts))
             return acquire(
-                connection, size, _put, connection.handle, serialized.tobytes(), size, _NULL, 0, naming
+                connection, size, lib.pos_put_parts, connection.handle, parts, sizes, len(parts), naming
             )
-        with self._draft(FrameDraft, size, serialized.refs, self._naming(name, replace), False) as draft:
+        with self._draft(FrameDraft, size, serialized.refs, naming, False) as draft:
             serialized.write_to(draft)
         return draft.ref
 

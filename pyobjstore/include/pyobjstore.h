@@ -92,9 +92,12 @@ void pos_discard(pos_view *draft);
 /* Creates, writes and seals head + body. The caller gets a hold. */
 pos_id pos_put(pos_store *store, const char *head, uint64_t head_size, const char *body,
                uint64_t body_size, const pos_naming *naming);
+/* The same for three parts, and for any number. */
 pos_id pos_put_with_tail(pos_store *store, const char *head, uint64_t head_size, const char *body,
                          uint64_t body_size, const char *tail, uint64_t tail_size,
                          const pos_naming *naming);
+pos_id pos_put_parts(pos_store *store, char *const *parts, const uint64_t *sizes, size_t count,
+                     const pos_naming *naming);
 
 /* ---- Arrays, in the form that Python's put and get use. These two retry POS_BUSY themselves. ---- */
 

@@ -146,6 +146,16 @@ static int64_t write_in_halves(scene *at) {
     return released(at, result);
 }
 
+static int64_t put_in_parts(scene *at) {
+    char *bytes = malloc(at->size);
+    payload_fill(bytes, at->size, NEW);
+    uint64_t sizes[] = {3, 0, at->size - 103, 100};
+    char *parts[] = {bytes, bytes + 3, bytes + 3, bytes + at->size - 100};
+    int64_t result = CALL(pos_put_parts(at->store, parts, sizes, LENGTH(parts), &AS_TARGET));
+    free(bytes);
+    return released(at, result);
+}
+
 static int64_t discard(scene *at) {
     pos_view *draft;
     TRY(pos_create(at->store, at->size, 0, &at->id, 1, &draft));
@@ -334,6 +344,8 @@ const operation OPERATIONS[] = {
     {"create mutable", ROOMY, SMALL, NULL, create_mutable, ABSENT, NEW, PLAIN},
     {"create with children", ROOMY, SMALL, hold_one, create_parent, ABSENT, NEW, PLAIN},
     {"write in halves", ROOMY, LARGE, NULL, write_in_halves, ABSENT, NEW, PLAIN},
+    {"put small parts", ROOMY, SMALL, NULL, put_in_parts, ABSENT, NEW, PLAIN},
+    {"put large parts", ROOMY, LARGE, NULL, put_in_parts, ABSENT, NEW, PLAIN},
     {"discard", ROOMY, MEDIUM, hold_one, discard, ABSENT, ABSENT, PLAIN},
     {"get a copy", ROOMY, MEDIUM, name_one, get, OLD, OLD, PLAIN},
     {"get a mapping", ROOMY, LARGE, name_one, get, OLD, OLD, MAPS},

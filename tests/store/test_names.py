@@ -3,6 +3,7 @@ import threading
 import time
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 import pyobjstore
@@ -174,3 +175,28 @@ def test_ctrl_c_at_any_moment_leaves_no_object_and_no_claim():
         assert len(in_finalizers) < 100, "a signal during a put must be raised by that put"
         assert pyobjstore.stats().objects == 1, pyobjstore.job_store().objects()
     """)
+
+
+def test_a_get_by_name_sees_one_whole_value_while_its_size_changes(store):
+    values = [np.full(length, length) for length in (1, 9, 500, 2040, 2041, 50_000)]
+    store.put(values[0], "changing")
+    stopped = threading.Event()
+
+    def replace():
+        while not stopped.is_set():
+            for value in values:
+                store.put(value, "changing", replace=True)
+
+    writer = threading.Thread(target=replace)
+    writer.start()
+    try:
+        seen = [store.get("changing") for _ in range(3000)]
+    finally:
+        stopped.set()
+        writer.join()
+    assert all((value == len(value)).all() for value in seen)
+
+
+def test_a_small_named_value_brings_its_refs(store):
+    store.put({"inner": store.put(5)}, "outer")
+    assert store.get("outer")["inner"].get() == 5

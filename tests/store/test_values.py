@@ -1,4 +1,5 @@
 import gc
+import pickle
 import threading
 
 import numpy as np
@@ -111,6 +112,56 @@ def test_built_in_containers_keep_their_cycles_buffers_and_refs(store):
         assert store.put(value).get() == value
     outer = store.put([1, store.put(2)])
     assert (outer.get()[1].get(), store.stats().unloaded_pickles) == (2, 0)
+
+
+@pytest.mark.parametrize("length", [0, 51, 52, 53, 4020, 16308, 16309, 70_000, 256 * 1024, 3 * MIB + 1])
+def test_bytes_and_text_of_any_length_come_back_by_ref_name_and_frame(store, length):
+    for value in (bytes(pattern(length)), "é\ud800"[: length % 3] + "x" * length):
+        ref = store.put(value, "value", replace=True)
+        assert ref.get() == store.get("value") == pyobjstore.deserialize(ref.frame()) == value
+        assert ref.nbytes % 64 == 0
+
+
+def test_a_container_that_is_not_plain_leaves_nothing_in_the_next(store):
+    shared = ["twice"]
+    for spoiler in ([shared, np.arange(3)], [shared, "x" * 70_000], [shared] + [[0.5] * 1000] * 9, shared):
+        store.put(spoiler)
+        value = store.put([shared, shared]).get()
+        assert value == [shared, shared]
+        assert value[0] is value[1]
+
+
+def test_a_frame_that_is_shorter_than_a_known_one_is_refused(store):
+    whole = store.put(np.arange(100))
+    assert pyobjstore.Ref.from_token(whole.token).get()[-1] == 99
+    with store.create_frame(whole.nbytes - 8, name="cut") as draft:
+        draft.write(0, whole.frame()[:-8])
+    for key in (draft.ref, "cut"):
+        with pytest.raises(pyobjstore.StoreError, match="truncated"):
+            store.get(key)
+
+
+def test_reprs_say_what_an_object_is(store):
+    assert "'state', dict, 128 B" in repr(store.put({"a": 1}, "state"))
+    store.put(np.ones((2, 3), "float32"), "x")
+    ref = store.find("x")
+    assert "float32[2, 3]" in repr(ref)
+    store.delete("x")
+    assert "gone" in repr(ref)
+    with store.create(3) as draft:
+        assert repr(draft) == "<Draft: 88 B, open>"
+    assert "sealed" in repr(draft)
+
+
+def test_the_modules_functions_pickle_as_the_loaders_own():
+    pickled = pickle.dumps((pyobjstore.put, pyobjstore.names)).hex()
+    run_script(f"""
+        import pickle, pyobjstore
+        put, names = pickle.loads(bytes.fromhex("{pickled}"))
+        put(1, "from another job")
+        assert names() == pyobjstore.names() == ["from another job"]
+    """)
+    assert "from another job" not in pyobjstore.names()
 
 
 def test_an_array_over_4_gib_works():
