@@ -5,7 +5,6 @@ import multiprocessing
 import os
 import subprocess
 import sys
-import sysconfig
 import tempfile
 from pathlib import Path
 
@@ -31,7 +30,7 @@ def check_the_main_job():
     configs = [{"guess": guess} for guess in (0.1, 0.5, 0.9)]
     results = trials.run(train, configs, params={"data": ref}, metric="loss", mode="min", directory="trials")
     assert results.best().config == {"guess": 0.5}
-    listing = subprocess.check_output([Path(sysconfig.get_path("scripts"), "pyobjstore"), "ls", "--json"])
+    listing = subprocess.check_output([sys.executable, "-m", "pyobjstore", "ls", "--json"])
     assert any(item["name"] == "installed" for store in json.loads(listing) for item in store["objects"])
 
 
