@@ -5,6 +5,7 @@ yields the pair of our call and the peer's.
 """
 
 import contextlib
+import functools
 import io
 import itertools
 import multiprocessing
@@ -15,9 +16,11 @@ import sys
 import tempfile
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
+from multiprocessing.shared_memory import SharedMemory
 from pathlib import Path
 from typing import NamedTuple
 
+import cloudpickle
 import numpy as np
 
 import pyobjstore
@@ -90,6 +93,18 @@ def get_array(size):
         yield lambda: pyobjstore.get(ref).sum(), lambda: lmdb.get(key).sum()
 
 
+@case("Module", "get, change an item and sum, array of {} B", SMALL, MEDIUM, LARGE, peer="LMDB and a copy")
+def get_and_change(size):
+    def change_and_sum(array):
+        array[0] = 1
+        return array.sum()
+
+    array = random_array(size // 8 * 8)
+    with opened("LMDB") as lmdb:
+        ref, key = pyobjstore.put(array), lmdb.put(array)
+        yield lambda: change_and_sum(pyobjstore.get(ref)), lambda: change_and_sum(lmdb.get(key).copy())
+
+
 def value_case(name, make, *sizes):
     @case("Module", f"put, get and free, {name}", *sizes, peer="LMDB and pickle")
     def round_trip(size):
@@ -101,7 +116,7 @@ def value_case(name, make, *sizes):
 
 value_case("dict of {} floats", lambda size: {f"key{index}": index / 7 for index in range(size)}, 13, 7_001)
 value_case("list of {} small arrays", lambda size: [np.arange(37.0) + index for index in range(size)], 3, 701)
-value_case("bytes of {} B", lambda size: random_array(size).tobytes(), SMALL, 2_300_003)
+value_case("bytes of {} B", lambda size: random_array(size).tobytes(), SMALL, 70_001, 2_300_003)
 value_case("str of {} characters", lambda size: "é" * size, MEDIUM)
 value_case("every third of {} floats", lambda size: random_array(8 * size)[::3], 1_000_003)
 
@@ -155,13 +170,20 @@ def load_anew(size):
     pyobjstore.delete("loaded")
 
 
-@case("Module", "create and fill {} B", SMALL, LARGE)
+def fill_a_segment(size):
+    segment = SharedMemory(create=True, size=size)
+    np.ndarray(size, "uint8", segment.buf).fill(7)
+    segment.close()
+    segment.unlink()
+
+
+@case("Module", "create and fill {} B", SMALL, LARGE, peer="shared_memory")
 def create(size):
     def fill():
         with pyobjstore.create(size, "uint8") as draft:
-            draft.array[:] = 7
+            draft.array.fill(7)
 
-    yield fill
+    yield fill, lambda: fill_a_segment(size)
 
 
 @case("Module", "pickle and load {} Refs", 301)
@@ -182,9 +204,9 @@ def packed_list(size):
     yield lambda: list(pyobjstore.PackedList(items))
 
 
-@case("Module", "SharedArray of {} B, made and filled", SMALL, LARGE)
+@case("Module", "SharedArray of {} B, made and filled", SMALL, LARGE, peer="shared_memory")
 def shared_array(size):
-    yield lambda: pyobjstore.SharedArray((size,), "uint8").array.fill(7)
+    yield lambda: pyobjstore.SharedArray((size,), "uint8").array.fill(7), lambda: fill_a_segment(size)
 
 
 @case("Module", "save and load {} B", SMALL, LARGE, peer="np.save")
@@ -205,10 +227,13 @@ def explain(size):
     yield lambda: pyobjstore.explain(value)
 
 
-@case("Module", "share, pickle, load and call, with {} B", SMALL, LARGE)
+@case("Module", "share, pickle, load and call, with {} B", SMALL, LARGE, peer="cloudpickle")
 def share(size):
     array = random_array(size)
-    yield lambda: pickle.loads(pickle.dumps(pyobjstore.share(len, array)))()
+    yield (
+        lambda: pickle.loads(pickle.dumps(pyobjstore.share(len, array)))(),
+        lambda: pickle.loads(cloudpickle.dumps(functools.partial(len, array)))(),
+    )
 
 
 @case("Module", "Registry: register and look up {} B", SMALL, LARGE)
@@ -256,7 +281,7 @@ def collectives(size):
     partner.join()
 
 
-@case("Store", "private store: open, put {} B and close", SMALL)
+@case("Store", "private store: open, put {} B and close", SMALL, peer="LMDB")
 def private_store(size):
     array = random_array(size)
 
@@ -264,7 +289,11 @@ def private_store(size):
         with pyobjstore.Store() as store:
             store.put(array)
 
-    yield use
+    def peer():
+        with opened("LMDB") as lmdb:
+            lmdb.put(array)
+
+    yield use, peer
 
 
 @contextlib.contextmanager

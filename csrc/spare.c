@@ -11,7 +11,7 @@
 
 /* Their pages are the store's own, but count in the process's resident size. */
 #define SPARE_BYTES_MAX (128 * MIB)
-#define ONE_SPARE_MAX (32 * MIB)
+#define SCAN_SECONDS_FREE 10e-6 /* what a new mapping costs at the least */
 
 /* The program may have closed the descriptor, and the number may be another file's by now. */
 static bool close_pagemap(spare_mappings *spares) {
@@ -62,11 +62,18 @@ char *spare_take(pos_store *store, uint64_t offset, uint64_t size) {
     return start;
 }
 
-bool spare_keep(pos_store *store, const file_mapping *mapping) {
-    if (mapping->size > ONE_SPARE_MAX) return false;
+/* A scan visits every page that any earlier view touched. If views touch few, it is better to start anew. */
+static bool is_worth_keeping(spare_mappings *spares, const file_mapping *mapping, double opened_at) {
+    double closed_at = os_now_seconds();
+    return is_unwritten(spares, mapping) &&
+           os_now_seconds() - closed_at <= SCAN_SECONDS_FREE + (closed_at - opened_at) / 2;
+}
+
+bool spare_keep(pos_store *store, const file_mapping *mapping, double opened_at) {
+    if (mapping->size > SPARE_BYTES_MAX) return false;
     spare_mappings *spares = &store->spares;
     pthread_mutex_lock(&store->gate);
-    bool keep = is_unwritten(spares, mapping);
+    bool keep = is_worth_keeping(spares, mapping, opened_at);
     if (keep) {
         while (spares->count == SPARES_MAX || spares->bytes + mapping->size > SPARE_BYTES_MAX)
             unmap_oldest(spares);

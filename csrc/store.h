@@ -241,8 +241,9 @@ pos_status spill_open_whole(pos_store *store, pos_id id, uint64_t size, int flag
 
 /* spare.c (unlocked). Only for private mappings of the store's own file. */
 char *spare_take(pos_store *store, uint64_t offset, uint64_t size); /* NULL if there is none */
-bool spare_keep(pos_store *store, const file_mapping *mapping);     /* if not, the caller unmaps it */
-void spare_forget_parent(pos_store *store);                         /* in a forked child, with the gate */
+bool spare_keep(pos_store *store, const file_mapping *mapping,
+                double opened_at);          /* if not, the caller unmaps it */
+void spare_forget_parent(pos_store *store); /* in a forked child, with the gate */
 void spare_release_all(pos_store *store);
 
 /* access.c: the way in and out for every public call (unlocked) */
@@ -293,6 +294,7 @@ struct store_view {
     use_kind pin;
     void *copy; /* if the data is plain memory of this process */
     file_mapping mapping;
+    double mapped_at;
     bool may_be_spared; /* its mapping has been private, and of the store's file, all along */
 
     /* Drafts only. */

@@ -75,6 +75,7 @@ bool view_map(store_view *view, bool shared) {
         view->may_be_spared ? spare_take(view->store, view->mapping.offset, view->mapping.size) : NULL;
     if (!mapped && (shared || may_map())) mapped = map_file(view, shared);
     if (!(view->mapping.start = mapped)) return false;
+    view->mapped_at = os_now_seconds();
     mappings++;
     view->public.data = view->mapping.start + (start - view->mapping.offset);
     return true;
@@ -117,7 +118,7 @@ void view_unpin(store_view *view) {
 
 void view_free(store_view *view) {
     if (view->mapping.start) {
-        if (!view->may_be_spared || !spare_keep(view->store, &view->mapping))
+        if (!view->may_be_spared || !spare_keep(view->store, &view->mapping, view->mapped_at))
             os_unmap(view->mapping.start, view->mapping.size);
         mappings--;
     }

@@ -6,7 +6,7 @@ import os
 from collections.abc import Callable
 from typing import Any
 
-from pyobjstore import _connection, _store
+from pyobjstore import _connection
 from pyobjstore._binding import LIBRARY_PATH, ffi, warn
 from pyobjstore._store import Store
 from pyobjstore.errors import Error
@@ -51,13 +51,13 @@ _global_library: object = None
 
 def job_store() -> Store:
     """The store that this process shares with the rest of its job."""
-    return _store.wrap(_connection.to_job())
+    return _connection.to_job().as_store()
 
 
 def stores(on_error: Callable[[str, Error], None] | None = None) -> list[Store]:
     """This user's stores on this machine. One that cannot be opened goes to `on_error`, or is logged."""
     report = on_error or (lambda name, error: warn(f"skipping the store {name!r}: {error}"))
-    return list(map(_store.wrap, _connection.to_all(report)))
+    return [connection.as_store() for connection in _connection.to_all(report)]
 
 
 def get_include() -> str:

@@ -13,11 +13,14 @@ import os
 import threading
 import weakref
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
 from pyobjstore import _job, _named, _procfs, _spill_folders, limits
 from pyobjstore._binding import call, ffi, finalized_last, lib
 from pyobjstore.errors import Error, InvalidArgumentError, StoreError
+
+if TYPE_CHECKING:
+    from pyobjstore._store import Store
 
 _CAPACITY_MAX = 1 << 44
 
@@ -55,6 +58,9 @@ class _Leaver:
 
 
 class Connection:
+    # Set by the Store module, which lies above this one.
+    as_store: ClassVar[Callable[[Connection], Store]]
+
     def __init__(self, fd: int, identity: Any, name: str, path: str) -> None:
         self.store_id = bytes(identity.id).hex()
         self.capacity: int = identity.capacity

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Callable
 from itertools import starmap
-from typing import TYPE_CHECKING, Any, ClassVar, Generic, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 import numpy as np
 
@@ -44,9 +44,6 @@ class Ref(_frames.Handle, Generic[T_co]):
         "_unresolved",
         "nbytes",
     )
-
-    # Set by the Store module, which lies above this one.
-    _wrap_connection: ClassVar[Callable[[Connection], Store]]
 
     def __init__(
         self,
@@ -139,7 +136,7 @@ class Ref(_frames.Handle, Generic[T_co]):
     @property
     def store(self) -> Store:
         """The store that holds the object."""
-        return Ref._wrap_connection(self._resolve())
+        return self._resolve().as_store()
 
     @property
     def token(self) -> str:
@@ -262,9 +259,6 @@ class Ref(_frames.Handle, Generic[T_co]):
     if TYPE_CHECKING:
         _unresolved: _token.Token
         _original: _token.Token
-
-
-origins.Stores.wrap = lambda connection: Ref._wrap_connection(connection)
 
 
 def load(token: str) -> Ref[Any]:

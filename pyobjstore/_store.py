@@ -410,7 +410,7 @@ def _form_of(array: NDArray[Any]) -> tuple[_Form, NDArray[Any]]:
     return form, array
 
 
-def wrap(connection: Connection) -> Store:
+def _wrap(connection: Connection) -> Store:
     store = Store.__new__(Store)
     store._connection = connection
     return store
@@ -418,10 +418,10 @@ def wrap(connection: Connection) -> Store:
 
 def _reopen(*address: Any) -> Store:
     if connection := _connection.to_address(_connection.Address(*address)):
-        return wrap(connection)
+        return _wrap(connection)
     store = Store.__new__(Store)
     store.close()
     return store
 
 
-Ref._wrap_connection = wrap
+Connection.as_store = _wrap

@@ -11,9 +11,8 @@ from __future__ import annotations
 import contextlib
 import hmac
 import time
-from collections.abc import Callable
 from hashlib import blake2b
-from typing import TYPE_CHECKING, ClassVar, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from pyobjstore import _connection
 from pyobjstore._binding import ffi, lib, retry
@@ -36,11 +35,6 @@ _SERVER_PREFIX = ".pyobjstore/server/"
 _FLAG = ".pyobjstore/serving"
 _FLAG_BYTES = _FLAG.encode()
 _UNUSED_SIZE = ffi.new("uint64_t *")
-
-
-class Stores:
-    # Set by the Ref module on behalf of the Store module, both of which lie above this one.
-    wrap: ClassVar[Callable[[_connection.Connection], Store]]
 
 
 class Endpoint(NamedTuple):
@@ -101,7 +95,7 @@ def signed(token: Token) -> Token:
             return token
     lib.pos_release(job.handle, flag)
     if _known[0] != flag:
-        _known = (flag, _read_announcements(Stores.wrap(job)))
+        _known = (flag, _read_announcements(job.as_store()))
     for session, endpoint in _known[1]:
         if lib.pos_session_alive(job.handle, session):
             return endpoint.sign(token)
@@ -122,7 +116,7 @@ def _read_announcements(store: Store) -> list[tuple[int, Endpoint]]:
 
 def machine_store() -> Store:
     """A small store that all of this user's processes on this machine share, whatever their job."""
-    return Stores.wrap(_connection.to_machine())
+    return _connection.to_machine().as_store()
 
 
 def original_of(token: Token) -> Token:
