@@ -2,7 +2,7 @@
 
     value -> pickler.py -> builder.py -> serialized.py -> store -> reader.py -> value
                  |
-                 +- for_numpy.py, for_torch.py, ...: imported when a value of that library is met
+                 +- for_numpy.py; for_torch.py and the others once a value of their library is met
 
 Stored pickles name the functions that rebuild values, so those names are part of the format
 (docs/formats/values.md).

@@ -9,13 +9,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from pyobjstore._frames import ALIGNMENT
+from pyobjstore._frames import ALIGNMENT, PADDING
 
 Reduction = tuple[Any, ...]
 Reducer = Callable[["FrameBuilder", Any], Any]
 Fill = Callable[[NDArray[np.uint8]], None]
 
-PADDING = [bytes(count) for count in range(ALIGNMENT)]
 _PICKLE_HOOKS = ("__reduce_ex__", "__reduce__", "__getstate__", "__setstate__")
 
 

@@ -9,13 +9,14 @@ from typing import Any
 
 import numpy as np
 
-from pyobjstore._codecs.builder import PADDING, FrameBuilder
+from pyobjstore._codecs.builder import FrameBuilder
 from pyobjstore._codecs.for_numpy import DTYPE_NAMES
 from pyobjstore._codecs.gather import add_array
 from pyobjstore._codecs.pickler import Pickler
 from pyobjstore._frames import (
     ALIGNMENT,
     KIND_PICKLE,
+    PADDING,
     FrameWriter,
     array_head,
     is_plain_array,
