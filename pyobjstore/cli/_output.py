@@ -11,8 +11,7 @@ import sys
 from collections.abc import Collection, Iterable, Sequence
 from typing import Any, NamedTuple
 
-from pyobjstore.cli._cells import aligned, shorten, width_of
-from pyobjstore.text import printable
+from pyobjstore.text import aligned, printable, shorten, width_of
 
 ROWS_SHOWN = 20
 # Ids, sizes and dates are no wider, and so are never cut.

@@ -23,8 +23,9 @@ def list_stores(options: Namespace) -> Answer:
     for store in stores:
         try:
             listings.append(_listing(store, limit))
-        except StoreError as error:  # destroyed meanwhile, say, which is no reason to hide the others
-            errors[_label(store)] = str(error)
+        except StoreError as error:  # no reason to hide the others
+            if not store.destroyed:
+                errors[_label(store)] = str(error)
     unreadable = [{"name": name, "error": error, "objects": []} for name, error in errors.items()]
 
     def lines() -> Iterator[str]:
@@ -69,7 +70,8 @@ def _select(wanted: str | None) -> tuple[list[Store], dict[str, str]]:
     """The stores wanted, and why some would not open. Store(name) would create a mistyped one."""
     errors: dict[str, str] = {}
     stores = pyobjstore.stores(on_error=lambda name, error: errors.update({name: str(error)}))
-    stores = [store for store in stores if not _is_destroyed(store)]
+    # A destroyed store can still be found while some process has it open. That is no fault.
+    stores = [store for store in stores if not store.destroyed]
     if wanted is None:
         return stores, errors
     if wanted in errors:
@@ -85,15 +87,6 @@ def _select(wanted: str | None) -> tuple[list[Store], dict[str, str]]:
         known = ", ".join([*map(_label, stores), *errors]) or "none"
         raise InvalidArgumentError(f"no store has the name or id {wanted!r}. This user's stores: {known}")
     return matches, {}
-
-
-def _is_destroyed(store: Store) -> bool:
-    """A destroyed store can still be found while some process has it open. That is no fault."""
-    try:
-        store.stats()
-    except StoreError as error:
-        return "destroyed" in str(error)
-    return False
 
 
 def _label(store: Store) -> str:
