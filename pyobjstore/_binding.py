@@ -2,14 +2,24 @@
 
 from __future__ import annotations
 
+import os
 import time
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
-import pyobjstore._native as _native
 from pyobjstore import _lazy, errors
+
+try:
+    import pyobjstore._native as _native
+except ModuleNotFoundError as error:
+    if error.name == "pyobjstore._native":
+        error.msg += (
+            f": pyobjstore was imported from its sources in {os.path.dirname(__file__)!r}, which are not "
+            "compiled. Run Python from another folder, or `pip install --editable .` in the clone"
+        )
+    raise
 
 ffi: Any = _native.ffi
 lib: Any = _native.lib

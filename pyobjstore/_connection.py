@@ -11,6 +11,7 @@ import functools
 import itertools
 import os
 import threading
+import time
 import weakref
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
@@ -222,7 +223,7 @@ def _connect(fd: int, name: str = "", path: str = "") -> Connection:
 
 def _format(fd: int, store_id: str, options: Options, directory: str | None = None) -> None:
     if options.capacity is None:
-        capacity = limits.memory_limit() // 2
+        capacity = (_process_limits().memory_limit or limits.ram_size()) // 2
         if directory:
             filesystem = os.statvfs(directory)
             capacity = min(capacity, filesystem.f_blocks * filesystem.f_frsize * 3 // 4 or capacity)
@@ -255,6 +256,12 @@ def _named_place() -> tuple[str, set[str]]:
 
 
 def _process_limits() -> Any:
+    """Reading them takes longer than all the rest of opening a store, so one reading serves for a second."""
+    return _read_limits(int(time.monotonic()), os.getpid())
+
+
+@functools.lru_cache(maxsize=1)
+def _read_limits(_second: int, _pid: int) -> Any:
     fields: dict[str, int | bytes] = {"cpus": limits.cpu_count()}
     if cgroup := limits.memory_cgroup():
         fields["memory_limit"] = cgroup.limit

@@ -57,7 +57,7 @@ def cpu_count() -> int:
 def memory_limit() -> int:
     """The machine's RAM, or the cgroup's limit if that is lower."""
     cgroup = memory_cgroup()
-    return cgroup.limit if cgroup else _ram()
+    return cgroup.limit if cgroup else ram_size()
 
 
 def memory_cgroup() -> MemoryCgroup | None:
@@ -71,7 +71,7 @@ def memory_cgroup() -> MemoryCgroup | None:
             ("memory.limit_in_bytes", "memory.usage_in_bytes"),
         )
         for word in _words(f"{folder}/{limit}")
-        if word.isdigit() and int(word) < _ram()
+        if word.isdigit() and int(word) < ram_size()
     ]
     return min(found, default=None)
 
@@ -83,13 +83,13 @@ def is_in_ram(path: str | os.PathLike[str]) -> bool:
     return any(line.split()[2] == f"{os.major(device)}:{os.minor(device)}" for line in in_ram)
 
 
-def _ram() -> int:
+def ram_size() -> int:
     return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
 
 
 def _lines(path: str) -> list[str]:
     try:
-        with open(path, "rb") as file:
+        with open(path, "rb", buffering=0) as file:
             return os.fsdecode(file.read()).splitlines()
     except OSError:
         return []

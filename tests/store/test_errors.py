@@ -1,5 +1,7 @@
 import logging
+import shutil
 import threading
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -7,7 +9,7 @@ import pytest
 import pyobjstore
 from pyobjstore import limits
 from tests.crash.lock import stopped_in_lock
-from tests.support import eventually
+from tests.support import eventually, run_script
 
 BAD_CALLS = {
     "lock": (lambda s: s.put([np.ones(1 << 20), s.find("kept"), threading.Lock()], "x"), "lock"),
@@ -97,3 +99,19 @@ def test_a_process_stopped_inside_the_lock_is_named(store, caplog):
     waiter.join()
     assert results == [2]
     assert store.stats().objects == 0
+
+
+def test_importing_sources_that_are_not_compiled_says_so(tmp_path):
+    sources = Path(pyobjstore.__file__).parent
+    shutil.copytree(sources, tmp_path / "pyobjstore", ignore=shutil.ignore_patterns("*.so"))
+    message = run_script(f"""
+        import sys
+        sys.path.insert(0, {str(tmp_path)!r})
+        # An editable install would supply the missing module.
+        sys.meta_path[:] = [finder for finder in sys.meta_path if "editable" not in repr(finder).lower()]
+        try:
+            import pyobjstore
+        except ModuleNotFoundError as error:
+            print(error)
+    """)
+    assert "which are not compiled" in message
