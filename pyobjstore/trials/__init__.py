@@ -10,7 +10,7 @@
     load():     _reading.py --> _results.py, _trial.py, _tables.py
 
 Start with _run.py, which checks its _arguments.py and puts these parts together. _configs.py packs configs
-for workers and the disk, and _values.py turns metrics into JSON data.
+for workers and the disk, with the help of _aliases.py, and _values.py turns metrics into JSON data.
 
 Users' stored pickles name the modules that define the public names, and _configs.py: these never move.
 """

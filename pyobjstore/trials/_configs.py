@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 
 import pyobjstore
 from pyobjstore import InvalidArgumentError, Ref
-from pyobjstore.trials._values import ATOMS
+from pyobjstore.trials._aliases import SHORT, is_branch, is_link, keep_aliases
+from pyobjstore.trials._values import ATOMS, INT_LIMIT
 
 _LARGE_BYTES = 16 * 1024
-_SHORT = 256  # a longer container is one value, not searched for large ones
 _REMEMBERED = 64
 
 
@@ -28,11 +28,11 @@ def is_plain(value: Any) -> bool:
     """Whether it is small, and JSON gives it back exactly."""
     kind = type(value)
     if kind is dict:
-        return len(value) <= _SHORT and all(
-            type(key) is str and is_plain(item) for key, item in value.items()
-        )
+        return len(value) <= SHORT and all(type(key) is str and is_plain(item) for key, item in value.items())
     if kind is list:
-        return len(value) <= _SHORT and all(map(is_plain, value))
+        return len(value) <= SHORT and all(map(is_plain, value))
+    if kind is int:
+        return bool(abs(value) < INT_LIMIT)
     return kind in ATOMS and (kind is not str or len(value) <= 1000)
 
 
@@ -61,7 +61,7 @@ class _Pickler(pickle.Pickler):
         kind = type(obj)
         if kind in ATOMS and (kind is not str or len(obj) < _LARGE_BYTES):
             return None
-        if (kind in (dict, list, tuple) and len(obj) <= _SHORT) or obj is self._last_content:
+        if is_branch(obj) or is_link(obj) or obj is self._last_content:
             return None
         identity = self._identify(obj)
         self._last_content = identity[1]  # pickle asks about the parts of an id too
@@ -84,11 +84,15 @@ class ConfigPacker:
         self._recent: list[tuple[int, Ref[Any]]] = []  # sizes and large values, the last used first
 
     def pack(self, config: dict[str, Any]) -> PackedConfig:
-        if is_plain(config):
-            return PackedConfig(pickle.dumps(config, 5), [])
+        try:
+            if is_plain(config):
+                return PackedConfig(pickle.dumps(config, 5), [])
+            linked = keep_aliases(config)
+        except RecursionError:
+            raise InvalidArgumentError("A config contains itself, so it cannot be recorded.") from None
         file = io.BytesIO()
         pickler = _Pickler(file, self._store_once)
-        pickler.dump(config)
+        pickler.dump(linked)
         return PackedConfig(file.getvalue(), pickler.refs, pickler.has_large_values)
 
     def _store_once(self, serialized: pyobjstore.Serialized) -> Ref[Any]:

@@ -39,7 +39,7 @@ class Start(NamedTuple):
     config_refs: list[Ref[Any]]
     checkpoint: Ref[Any] | None
     step: int  # how many reports led up to that checkpoint
-    seconds_left: float | None
+    seconds: float  # for which it has run so far
     directory: str | None  # the trial's folder, if the worker can reach it
 
 
@@ -48,7 +48,7 @@ class Begun(NamedTuple):
 
 
 class Loaded(NamedTuple):
-    """The trainable is about to be called. Sent only under a time limit, whose clock it starts."""
+    """The trainable is about to be called. Sent only under a time limit, which counts from here."""
 
 
 class Report(NamedTuple):
@@ -56,11 +56,11 @@ class Report(NamedTuple):
     checkpoint: Ref[Any] | None
     waits: bool  # true with every checkpoint
     last: bool  # the trial ends here whatever the verdict
+    seconds: float  # by the worker's clock, which a busy driver does not disturb
 
 
 class Verdict(NamedTuple):
     stop: bool
-    seconds_left: float | None  # waiting for other trials or the disk does not count against the limit
 
 
 class Output(NamedTuple):
@@ -70,6 +70,7 @@ class Output(NamedTuple):
 class Ended(NamedTuple):
     reason: str  # why it was cut short, if it was
     error: str | None  # a traceback
+    seconds: float
     result: dict[str, Any] | None = None  # a function's last report, which saves a message
 
 
@@ -79,6 +80,7 @@ class Recipe(NamedTuple):
     bundle: Any  # a shared function that gives the trainable and its params
     metric: str | None
     stop: dict[str, float]
+    time_limit: float | None
     judged: bool  # every report waits for a verdict
     checkpoint_every: int
     interval: int  # of a Population, else 0

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import math
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -16,7 +15,7 @@ from pyobjstore.trials._trial import FINISHED, Trial
 from pyobjstore.trials._values import cost, number_at, plain
 
 _LINK = "pyobjstore_trial"  # a user attribute of Optuna's trial: "experiment id/trial number"
-_WORST = 1e300  # infinity would turn a pruner's percentiles into NaN
+_EXTREME = 1e300  # infinity would turn a pruner's percentiles into NaN
 
 
 @dataclass(frozen=True)
@@ -97,7 +96,7 @@ class _StudyDriver(Search):
         usable = trial.status == "done" and cost(trial.metrics, *self._goal) is not None
         state = states.COMPLETE if usable else states.PRUNED if trial.status == "pruned" else states.FAIL
         try:
-            value = self._value(trial.metrics) if usable else None
+            value = number_at(trial.metrics, self._goal.metric) if usable else None
             self._study.tell(asked, value, state=state, skip_if_finished=True)
         except RuntimeError as error:
             if "Study.stop" not in str(error):  # how an exhausted sampler ends a study under ask and tell
@@ -116,12 +115,14 @@ class _StudyDriver(Search):
         return {frozen.user_attrs.get(_LINK): frozen for frozen in self._study.get_trials(deepcopy=False)}
 
     def _value(self, metrics: dict[str, Any]) -> float:
-        """Optuna's pruners take NaN for the worst themselves."""
+        """For a pruner, which takes NaN for the worst itself."""
         value = number_at(metrics, self._goal.metric)
-        return math.copysign(_WORST, 1 if self._goal.mode == "min" else -1) if value is None else value
+        if value is None:
+            return _EXTREME if self._goal.mode == "min" else -_EXTREME
+        return _EXTREME if value > _EXTREME else -_EXTREME if value < -_EXTREME else value
 
     def _rebuild(self, trial: Trial) -> Any:
-        state = trial._search_state or {}
+        state = trial._config_events[0].get("search", {})
         distributions = {
             name: self._optuna.distributions.json_to_distribution(text)
             for name, text in state.get("distributions", {}).items()

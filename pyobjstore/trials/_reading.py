@@ -77,13 +77,7 @@ def _apply(event: dict[str, Any], trial: Trial, directory: str) -> None:
     kind = event["event"]
     trial.seconds = event.get("seconds", trial.seconds)
     if kind == "config":
-        trial._config = trial.config_summary = dict(event["config"])
-        trial._search_state = event.get("search", trial._search_state)
-        if "donor" in event:
-            trial.donors.append((event["step"], event["donor"]))
-        if "pickle" in event:
-            paths = [f"{directory}/{layout.OBJECTS}/{os.path.basename(name)}" for name in event["objects"]]
-            trial._config = SavedConfig(base64.b64decode(event["pickle"]), paths)
+        apply_config(event, trial, directory)
     elif kind == "started":
         trial.status, trial.attempts = "running", event["attempt"]
     elif kind == "stopped":
@@ -95,3 +89,18 @@ def _apply(event: dict[str, Any], trial: Trial, directory: str) -> None:
         trial.status, trial.reason, trial._metrics = event["status"], event["reason"], dict(event["metrics"])
         trial.failures = event["failures"]
         trial.error = trial.error or event.get("error")
+
+
+def apply_config(event: dict[str, Any], trial: Trial, directory: str) -> None:
+    if event.get("undo"):
+        trial._config_events.pop()
+        trial.donors.pop()
+    else:
+        trial._config_events.append(event)
+        if "donor" in event:
+            trial.donors.append((event["step"], event["donor"]))
+    latest = trial._config_events[-1]
+    trial._config = trial.config_summary = dict(latest["config"])
+    if "pickle" in latest:
+        paths = [f"{directory}/{layout.OBJECTS}/{os.path.basename(name)}" for name in latest["objects"]]
+        trial._config = SavedConfig(base64.b64decode(latest["pickle"]), paths)

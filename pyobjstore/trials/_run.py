@@ -120,7 +120,9 @@ def run(
             param_refs = {key: value for key, value in params.items() if isinstance(value, pyobjstore.Ref)}
             shared = pyobjstore.share(bundle, trainable, **{**params, **dict.fromkeys(param_refs)})
             interval = population.interval if population else 0
-            recipe = pyobjstore.put(Recipe(shared, metric, bounds, search.judges, checkpoint_every, interval))
+            recipe = pyobjstore.put(
+                Recipe(shared, metric, bounds, time_limit, search.judges, checkpoint_every, interval)
+            )
         records = parts.enter_context(contextlib.closing(Records(folder, display.warn, changed)))
         with signals.interruptible():
             if resume and mirror and not records.has_experiment:

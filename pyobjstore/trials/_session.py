@@ -19,6 +19,8 @@ if TYPE_CHECKING:
     from pathlib import Path
 
 TIME_LIMIT = "time limit"
+# A longer wait for a verdict is due to the disk, other trials or a busy driver, and is not the trial's time.
+_COUNTED_WAIT_SECONDS = 0.01
 
 
 class StopTrial(BaseException):
@@ -53,7 +55,11 @@ class Session:
         self._lock = threading.RLock()
         # One that an earlier trial left running must not report as this trial.
         self.older_threads = older_threads
-        self._set_clock(start.seconds_left)
+        self._clock_zero = time.monotonic() - start.seconds
+
+    def seconds(self) -> float:
+        """For which the trial has run, over all its attempts."""
+        return time.monotonic() - self._clock_zero
 
     def describe(self) -> CurrentTrial:
         from pathlib import Path  # here, as it would slow the start of every worker
@@ -88,12 +94,13 @@ class Session:
     def _deliver(self, values: dict[str, Any] | None, checkpoint: pyobjstore.Ref[Any] | None) -> None:
         last = self.reason is not None
         waits = checkpoint is not None or (self.recipe.judged and not last)
-        self._send(Report(values, checkpoint, waits, last))
+        sent_at = time.monotonic()
+        self._send(Report(values, checkpoint, waits, last, self.seconds()))
         if checkpoint is not None:
             self.checkpoint, self.checkpoint_step = checkpoint, self.step
         if waits:
             verdict = self._receive()
-            self._set_clock(verdict.seconds_left)
+            self._clock_zero += max(0, time.monotonic() - sent_at - _COUNTED_WAIT_SECONDS)
             if verdict.stop and not last:
                 self.reason = ""
 
@@ -102,10 +109,8 @@ class Session:
             value = number_at(values, key)
             if value is not None and value >= bound:
                 return f"{key} reached {bound}"
-        return TIME_LIMIT if self._deadline is not None and time.monotonic() >= self._deadline else None
-
-    def _set_clock(self, seconds_left: float | None) -> None:
-        self._deadline = None if seconds_left is None else time.monotonic() + seconds_left
+        limit = self.recipe.time_limit
+        return TIME_LIMIT if limit is not None and self.seconds() >= limit else None
 
 
 def _store(state: Any) -> pyobjstore.Ref[Any] | None:

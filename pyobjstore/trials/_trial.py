@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import html
 import logging
+import re
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -55,7 +56,7 @@ class Trial:
         self._records: list[Record] | None = None
         self._metrics: dict[str, Any] | None = None
         self._unsaved: pyobjstore.Ref[Any] | None = None
-        self._search_state: Any = None
+        self._config_events: list[dict[str, Any]] = []  # as read: its creation, then each inheritance
 
     @property
     def directory(self) -> Path:
@@ -123,7 +124,7 @@ class Trial:
 
 
 def summarise(traceback: str) -> str:
-    lines = traceback.strip().splitlines()
+    lines = re.sub(r"(?m)^  (\+ Exception Group |\| )", "", traceback).strip().splitlines()
     starts = [index for index, line in enumerate(lines) if line.startswith("Traceback (most recent")]
     body = lines[starts[-1] + 1 :] if starts else lines
     return next((line for line in body if line[:1].strip()), lines[-1].strip())

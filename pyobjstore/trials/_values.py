@@ -14,6 +14,7 @@ from typing import Any
 
 ATOMS = frozenset({type(None), bool, int, float, str})
 _BRIEF_ITEMS = 256
+INT_LIMIT = 10**4000  # Python refuses to write or read 4,300 decimal digits
 _BRIEF_CHARACTERS = 1000
 
 
@@ -22,7 +23,7 @@ def plain(value: Any, *, brief: bool = False) -> Any:
     if brief and (description := _describe_large(value)):
         return description
     if type(value) in ATOMS:
-        return value
+        return hex(value) if type(value) is int and abs(value) >= INT_LIMIT else value
     if isinstance(value, Mapping):
         converted: dict[str, Any] = {}
         for key, item in value.items():

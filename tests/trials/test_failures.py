@@ -1,3 +1,4 @@
+import builtins
 import ctypes
 import os
 import signal
@@ -69,6 +70,13 @@ def test_raise_on_failure_raises_once_every_trial_has_run(run):
     with pytest.raises(trials.TrialError, match="ZeroDivisionError") as raised:
         run(lambda config: 1 / config["i"], numbered(3), raise_on_failure=True)
     assert statuses(raised.value.results) == ["failed", "done", "done"]
+
+
+def test_a_group_of_exceptions_is_summarised_by_its_own_line(run_here):
+    def train(config):
+        raise getattr(builtins, "ExceptionGroup", RuntimeError)("two loaders", [KeyError(1), KeyError(2)])
+
+    assert "two loaders" in run_here(train, [{}])[0].error_summary
 
 
 def test_a_checkpoint_that_cannot_be_pickled_fails_its_trial_with_the_cause(run):

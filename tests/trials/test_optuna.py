@@ -79,6 +79,13 @@ def test_plain_configs_are_pruned_and_nan_or_missing_counts_as_the_worst(run, op
     assert statuses(results) == ["done", "pruned", "pruned", "pruned", "done"]
 
 
+def test_an_infinite_metric_does_not_blind_the_pruner(run_here, optuna):
+    pruner = optuna.pruners.PercentilePruner(50, n_startup_trials=3)
+    configs = [{"level": level} for level in (1, math.inf, 2, 9)]
+    results = run_here(flat, configs, pruner=pruner, max_concurrent=1, **MINIMISE)
+    assert statuses(results) == ["done", "done", "done", "pruned"]
+
+
 def test_a_pruned_class_is_saved_at_its_end_and_a_retry_repeats_no_step(run, optuna, recwarn):
     options = {"metric": "count", "mode": "min", "checkpoint_every": 0, "max_failures": 1}
     (trial,) = run(Counter, [{"fail_at": 3}], pruner=optuna.pruners.ThresholdPruner(upper=3.5), **options)

@@ -1,3 +1,4 @@
+import json
 import math
 import os
 import signal
@@ -105,6 +106,34 @@ def test_an_interrupted_population_resumes_with_its_mutated_configs(run_here):
     with pytest.raises(SystemExit):
         run_here(climb, population(), **options)
     check_the_climb(run_here(climb, population(), **options))
+
+
+def test_an_heir_whose_inherited_checkpoint_never_reached_the_disk_resumes_with_its_own_config(
+    run_here, directory, monkeypatch
+):
+    def train(config, driver):
+        state = trials.last_checkpoint() or {"step": 0, "weights": np.zeros(config["width"])}
+        for step in range(state["step"] + 1, 5):
+            weights = state["weights"] + np.ones(config["width"])
+            trials.report({"height": weights.sum()}, checkpoint={"step": step, "weights": weights})
+            if (step, *trials.current()[:2]) == (3, 0, 1):
+                os.kill(driver, signal.SIGTERM)
+                signal.pause()
+
+    def replace(source, target, replace=os.replace):
+        if "-step-3" in target:
+            raise OSError(28, "No space left on device")
+        replace(source, target)
+
+    members = trials.Population([{"width": 2, "pair": (0, 1)}, {"width": 3}], lambda config, _: config, 2)
+    options = {"params": {"driver": os.getpid()}, "max_concurrent": 1, "keep_checkpoints": None, **MAXIMISE}
+    with monkeypatch.context() as disk, pytest.raises(SystemExit):
+        disk.setattr(os, "replace", replace)
+        run_here(train, members, **options)
+    assert trials.load(directory)[0].donors == [(2, 1)]
+    for heir, _ in run_here(train, members, resume=True, **options), trials.load(directory):
+        assert (heir.status, heir.config, heir.donors) == ("done", {"width": 2, "pair": (0, 1)}, [])
+    assert json.loads((heir.directory / "config.json").read_text())["width"] == 2
 
 
 def test_members_without_checkpoints_are_pointed_out(run_here):

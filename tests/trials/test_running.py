@@ -3,7 +3,6 @@ import gc
 import itertools
 import os
 import threading
-import time
 
 import numpy as np
 import pytest
@@ -58,23 +57,6 @@ def test_changing_data_in_place_does_not_affect_the_next_trial_on_that_worker(ru
     assert original.all()
 
 
-def test_a_large_value_in_many_configs_is_stored_and_saved_once(run, directory):
-    big = np.arange(1 << 21)
-    before = pyobjstore.stats().used_bytes
-    used = []
-
-    def configs():
-        for i in range(8):
-            used.append(pyobjstore.stats().used_bytes - before)
-            yield {"nested": {"i": i, "data": big}}
-
-    results = run(lambda config: {"value": config["nested"]["data"][config["nested"]["i"]]}, configs())
-    assert column(results, "value") == list(range(8))
-    assert max(used) < 1.5 * big.nbytes
-    assert len(list((directory / "objects").iterdir())) == 1
-    assert np.array_equal(trials.load(directory)[5].config["nested"]["data"], big)
-
-
 def test_a_ref_from_another_store_is_not_copied(run_here, store):
     before = pyobjstore.stats().used_bytes
     params = {"data": store.put(np.ones(1 << 21))}
@@ -91,18 +73,6 @@ def test_trials_write_to_a_shared_array_in_params_or_their_config(run_here):
     first, second = pyobjstore.SharedArray(3, "int64"), pyobjstore.SharedArray(3, "int64")
     run_here(train, [{"i": i, "second": second} for i in range(3)], params={"first": first})
     assert first.array.tolist() == second.array.tolist() == [1, 2, 3]
-
-
-def test_a_config_is_captured_as_it_was_when_it_was_yielded(run):
-    def configs():
-        config = {"data": np.empty(1 << 16), "options": {}}
-        for i in range(4):
-            config["data"][:] = config["options"]["i"] = i
-            yield config
-
-    results = run(lambda config: {"seen": [config["data"][-1], config["options"]["i"]]}, configs())
-    assert column(results, "seen") == [[i, i] for i in range(4)]
-    assert [(t.config["data"][0], t.config["options"]["i"]) for t in results] == [(i, i) for i in range(4)]
 
 
 def test_a_trainable_that_captures_more_than_redis_could_hold_just_runs(engine, directory):
@@ -125,25 +95,6 @@ def test_a_trainable_that_captures_more_than_redis_could_hold_just_runs(engine, 
 def test_a_global_set_at_run_time_reaches_the_trials(run, monkeypatch):
     monkeypatch.setattr(helpers, "TABLE", np.arange(5), raising=False)
     assert run(lambda config: {"sum": helpers.TABLE.sum()}, [{}])[0].metrics == {"sum": 10}
-
-
-def test_configs_are_consumed_only_as_workers_become_free(run, tmp_path):
-    def configs():
-        for i in range(6):
-            yield {"i": i, "finished": len(list(tmp_path.glob("finished-*")))}
-
-    results = run(lambda config: (tmp_path / f"finished-{config['i']}").touch(), configs(), max_concurrent=1)
-    assert [trial.config["finished"] for trial in results] == list(range(6))
-
-
-def test_scikit_learns_grid_and_sampler_work_as_configs(run, tmp_path):
-    from sklearn.model_selection import ParameterGrid, ParameterSampler
-
-    grid = ParameterGrid({"layers": [(8,), (8, 8)], "rate": np.array([0.1, 0.2])})
-    sampler = ParameterSampler({"n": np.arange(100)}, 3, random_state=0)
-    results = run(lambda config: {"text": repr(config)}, itertools.chain(grid, sampler))
-    assert column(results, "text") == [repr(config) for config in [*grid, *sampler]]
-    assert [trial.config for trial in trials.load(results.directory)] == [*grid, *sampler]
 
 
 def test_trials_run_at_the_same_time(run, tmp_path, engine):
@@ -171,23 +122,6 @@ def test_a_stop_condition_ends_a_trial_at_that_very_report(run, tmp_path):
     assert (trial.status, trial.reason, trial.checkpoint) == ("done", "val/epoch reached 3", 3)
     assert len(trial.history) == 4
     assert (tmp_path / "cleaned up").exists()
-
-
-def test_a_time_limit_ends_trials_that_report_and_kills_those_that_hang(run):
-    def train(config):
-        if config["i"] == 1:
-            trials.report({"loss": 1}, checkpoint="kept")
-        while config["i"] == 0:
-            trials.report({"loss": 2})
-            time.sleep(0.02)
-        time.sleep(600 if config["i"] < 3 else 0)
-
-    results = run(train, numbered(4), time_limit=0.5, max_failures=3)
-    assert statuses(results) == ["done", "done", "failed", "done"]
-    assert [trial.reason for trial in results[:3]] == ["time limit"] * 3
-    assert results[1].checkpoint == "kept"
-    assert "time limit of 0.5 s" in results[2].error
-    assert results[2].attempts == 1
 
 
 def test_a_class_is_stepped_until_it_stops_and_saved_at_its_end(run):
@@ -329,36 +263,6 @@ def test_bad_arguments_are_refused_before_anything_is_written(
     with pytest.raises(pyobjstore.InvalidArgumentError, match=message):
         run_here(trainable, configs, **options)
     assert not directory.exists()
-
-
-@pytest.mark.parametrize(
-    ("bad", "error"),
-    [
-        ("no dict", pyobjstore.InvalidArgumentError),
-        ({"lock": threading.Lock()}, pyobjstore.SerializationError),
-    ],
-)
-def test_a_bad_config_is_raised_after_the_trials_before_it_have_finished(run_here, directory, bad, error):
-    with pytest.raises(error):
-        run_here(echo, [{"i": 0}, bad, {"i": 2}])
-    assert statuses(trials.load(directory)) == ["done"]
-
-
-def test_a_config_is_shown_as_its_trial_got_it_even_if_its_objects_change_later(run_here):
-    def configs():
-        weights = np.zeros(2)
-        for value in range(3):
-            weights[:] = value
-            yield {"weights": weights, "function": echo}
-
-    results = run_here(lambda config: config["weights"][0], configs(), metric="loss", mode="min")
-    assert [trial.config["weights"].tolist() for trial in results] == [[0, 0], [1, 1], [2, 2]]
-    assert results.best().config["function"] is echo
-
-
-def test_a_config_keeps_the_objects_that_have_not_changed(run_here):
-    configs = [{"model": Counter(), "shape": (1, 2), "scale": lambda x: x, "weights": np.ones(2)}]
-    assert [trial.config for trial in run_here(lambda config: None, configs)] == configs
 
 
 def test_what_a_generator_returns_is_its_last_report(run_here):

@@ -41,7 +41,7 @@ class Keeper:
 
     def reload(self, live: LiveTrial) -> None:
         """Bring an earlier run's trial back into the store. Raises if its config is lost."""
-        trial, config = live.trial, live.trial._config
+        trial = live.trial
         live.serial = max((file.serial for file in checkpoint_files(trial.folder)), default=0)
         try:
             found = latest_checkpoint(trial.folder)
@@ -49,6 +49,8 @@ class Keeper:
             self.progress.warn(f"{error} Trial {trial.number} starts from the beginning.")
             found = None
         live.checkpoint = found and Checkpoint(found[0], found[1], 0)
+        self.records.undo_inheritances(trial, found[0].serial if found else 0)
+        config = trial._config
         live.packed = config.load(self._loaded) if isinstance(config, SavedConfig) else self.pack(config)
         self._loaded = dict(list(self._loaded.items())[-_LOADED_OBJECTS:])
 

@@ -30,6 +30,7 @@ class LiveTrial:
     serial: int = 0  # of its latest checkpoint
     step: int = 0
     free_retries: int = 0
+    recorded_seconds: float = 0.0
     continues: bool = False  # its next start is part of the same attempt
 
     # While it has a worker:
@@ -37,7 +38,8 @@ class LiveTrial:
     first_step: int = 0
     begun: bool = False
     leaving: Literal["done", "pruned", "paused"] | None = None
-    clock_started: float | None = None
+    silent_since: float | None = None  # None unless it is running its trainable
+    overdue_ticks: int = 0
 
     def checkpoint_record(self) -> Record | None:
         """The report that the checkpoint came with."""
@@ -45,13 +47,13 @@ class LiveTrial:
         return next((record for record in reversed(self.trial.records) if record.step == step), None)
 
     def start_clock(self) -> None:
-        self.clock_started = time.monotonic()
+        self.silent_since, self.overdue_ticks = time.monotonic(), 0
 
-    def stop_clock(self) -> None:
-        self.trial.seconds = self.seconds()
-        self.clock_started = None
+    def stop_clock(self, seconds: float | None = None) -> None:
+        """At the `seconds` that its worker has measured, or else at an estimate."""
+        self.trial.seconds = self.seconds() if seconds is None else seconds
+        self.silent_since = None
 
     def seconds(self) -> float:
-        return self.trial.seconds + (
-            0 if self.clock_started is None else time.monotonic() - self.clock_started
-        )
+        silence = 0 if self.silent_since is None else time.monotonic() - self.silent_since
+        return self.trial.seconds + silence

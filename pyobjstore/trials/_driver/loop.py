@@ -26,6 +26,7 @@ from pyobjstore.trials._session import TIME_LIMIT
 from pyobjstore.trials._trial import FINISHED
 
 _TICK_SECONDS = 0.05
+_OVERDUE_TICKS = 5  # after the driver was busy or suspended, a trial's messages may still be on their way
 _DISK_POLL_SECONDS = 0.002
 _FREE_RETRIES = 10  # for a trial whose workers are lost through no fault of its own
 _SIGNAL_LAG_SECONDS = 0.1
@@ -170,7 +171,7 @@ class Driver:
             config_refs=source.packed.refs,
             checkpoint=source.checkpoint and source.checkpoint.ref,
             step=live.step,
-            seconds_left=self._seconds_left(live),
+            seconds=trial.seconds,
             directory=trial.folder if self._crew.engine.shares_files else None,
         )
         self._crew.engine.send(live.worker, start)
@@ -185,9 +186,6 @@ class Driver:
             self._records.error(live.trial, f"The recorded config cannot be loaded: {error}")
             self._finish(live, "failed")
         return live.packed is not None
-
-    def _seconds_left(self, live: LiveTrial) -> float | None:
-        return None if self._rules.time_limit is None else self._rules.time_limit - live.seconds()
 
     # Messages from workers
 
@@ -204,7 +202,10 @@ class Driver:
             self._records.output(live.trial, message.data)
         elif isinstance(message, Ended):
             if message.result is not None:
-                self._on_report(live, Report(message.result, None, waits=False, last=True))
+                self._on_report(
+                    live, Report(message.result, None, waits=False, last=True, seconds=message.seconds)
+                )
+            live.stop_clock(message.seconds)
             self._crew.release(live, clean=message.error is None)
             self._on_leave(live, message.reason, message.error)
         elif isinstance(message, Lost):
@@ -212,11 +213,16 @@ class Driver:
 
     def _on_report(self, live: LiveTrial, report: Report) -> None:
         trial, inheritance = live.trial, live.inheritance
+        live.stop_clock(report.seconds)
+        if trial.seconds > 1.05 * live.recorded_seconds + 1:  # for a run that resumes after a kill
+            live.recorded_seconds = trial.seconds
+            self._records.clock(trial)
         if inheritance is not None and report.metrics is None:
             return self._answer(live)  # it took no step, so it keeps its own config and checkpoint
         if inheritance is not None:
             live.inheritance, live.packed = None, inheritance.packed
-            self._records.inherit(trial, inheritance.donor, live.step, inheritance.config, live.packed)
+            lineage = {"donor": inheritance.donor, "step": live.step, "checkpoint": live.serial + 1}
+            self._records.inherit(trial, inheritance.config, live.packed, **lineage)
             if report.checkpoint is None:
                 self._keeper.add_checkpoint(live, inheritance.checkpoint.ref, live.step)
         if report.metrics is not None:
@@ -230,18 +236,17 @@ class Driver:
         elif self._search.judges and self._search.should_prune(trial, live.step, trial.metrics):
             live.leaving = "pruned"
         elif self._generations and self._generations.must_wait(live, report.checkpoint is not None):
-            live.stop_clock()
             return self._generations.waiting.append(live)
         if report.checkpoint is not None and self._keeper.saver.is_crowded(self._crew.largest):
-            live.stop_clock()
             self._held.append(live)
         elif report.waits:
             self._answer(live)
+        else:
+            live.start_clock()
 
     def _answer(self, live: LiveTrial) -> None:
-        if live.clock_started is None:
-            live.start_clock()
-        self._crew.engine.send(live.worker, Verdict(live.leaving is not None, self._seconds_left(live)))
+        live.start_clock()
+        self._crew.engine.send(live.worker, Verdict(stop=live.leaving is not None))
 
     def _on_lost(self, live: LiveTrial, lost: Lost) -> None:
         # A job scheduler signals every process, and the workers may go first. That is no trial's failure.
@@ -300,8 +305,10 @@ class Driver:
         if limit := self._rules.time_limit:
             # A trial ends itself at its first report past the limit. This is for those that make none.
             for live in list(self._crew.busy.values()):
-                if live.clock_started is not None and live.seconds() > limit + max(1.0, limit / 10):
-                    self._end_overdue(live, limit)
+                if live.silent_since is not None and live.seconds() > limit + max(1.0, limit / 10):
+                    live.overdue_ticks += 1
+                    if live.overdue_ticks > _OVERDUE_TICKS:
+                        self._end_overdue(live, limit)
         self._keeper.show(self._live.values())
 
     def _end_overdue(self, live: LiveTrial, limit: float) -> None:

@@ -16,7 +16,7 @@ from pyobjstore.trials._errors import ExperimentError, ExperimentExistsError
 from pyobjstore.trials._folder import layout
 from pyobjstore.trials._folder.files import Writer, open_to_write, save_object, write_whole
 from pyobjstore.trials._folder.jsonl import encode_line, prepare_to_append
-from pyobjstore.trials._reading import read_manifest, read_trials
+from pyobjstore.trials._reading import apply_config, read_manifest, read_trials
 from pyobjstore.trials._trial import FINISHED, Record, Trial
 from pyobjstore.trials._values import plain
 
@@ -161,17 +161,30 @@ class Records:
                 trial._config = SavedConfig(packed.data, paths)
             elif not packed.has_large_values:
                 trial._as_given = packed
-        self._writer.replace(f"{trial.folder}/{layout.CONFIG}", encode_line(trial.config_summary))
+        self._write_summary(trial)
         self._event("config", trial, config=trial.config_summary, **fields)
 
-    def inherit(
-        self, trial: Trial, donor: int, step: int, config: dict[str, Any], packed: PackedConfig
-    ) -> None:
-        trial.donors.append((step, donor))
-        self.set_config(trial, config, packed, donor=donor, step=step)
+    def inherit(self, trial: Trial, config: dict[str, Any], packed: PackedConfig, **lineage: int) -> None:
+        trial.donors.append((lineage["step"], lineage["donor"]))
+        self.set_config(trial, config, packed, **lineage)
+
+    def undo_inheritances(self, trial: Trial, serial: int) -> None:
+        """Go back to the config of the checkpoint `serial`. One that was inherited later may not fit it."""
+        while trial._config_events[-1].get("checkpoint", 0) > serial:
+            earlier = trial._config_events[-2]
+            fields = {key: earlier[key] for key in ("config", "pickle", "objects") if key in earlier}
+            self._event("config", trial, undo=True, **fields)
+            apply_config({"undo": True}, trial, self.directory)
+            self._write_summary(trial)
+
+    def _write_summary(self, trial: Trial) -> None:
+        self._writer.replace(f"{trial.folder}/{layout.CONFIG}", encode_line(trial.config_summary))
 
     def started(self, trial: Trial) -> None:
         self._event("started", trial, attempt=trial.attempts)
+
+    def clock(self, trial: Trial) -> None:
+        self._event("clock", trial, seconds=round(trial.seconds, 6))
 
     def report(self, trial: Trial, step: int, metrics: dict[str, Any], last: bool) -> None:
         record = Record(trial.attempts, step, round(time.time(), 6), last, metrics)

@@ -65,7 +65,7 @@ def serve(channel: Channel) -> None:
 
 
 def _attempt(start: Start, send: Any, channel: Channel, loaded: contextlib.ExitStack) -> Ended:
-    session = result = None
+    session = result = failure = None
     older_threads = set(threading.enumerate()) - {threading.current_thread()}
     try:
         recipe: Recipe = start.recipe.get()
@@ -75,7 +75,7 @@ def _attempt(start: Start, send: Any, channel: Channel, loaded: contextlib.ExitS
         params.update({key: ref.get() for key, ref in start.param_refs.items()})
         config = unpack(start.config, start.config_refs)
         config.update({key: value.get() for key, value in config.items() if isinstance(value, Ref)})
-        if start.seconds_left is not None:
+        if recipe.time_limit is not None:
             send(Loaded())
         session = Session(start, recipe, send, channel.receive, older_threads)
         with activate(session), contextlib.suppress(StopTrial):
@@ -85,8 +85,10 @@ def _attempt(start: Start, send: Any, channel: Channel, loaded: contextlib.ExitS
                 result = trainables.run_function(session, trainable, config, params)
     except BaseException as error:
         if not (isinstance(error, SystemExit) and not error.code):
-            return Ended("", _format(error))
-    return Ended((session and session.reason) or "", None, result)
+            failure = _format(error)
+    if session is None:
+        return Ended("", failure, start.seconds)
+    return Ended("" if failure else session.reason or "", failure, session.seconds(), result)
 
 
 def _format(error: BaseException) -> str:
