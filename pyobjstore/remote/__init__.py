@@ -4,7 +4,8 @@
     serve(): _server.py   <-- describe, read --  _client.py  <--  _copies.py  <--  Ref.get()
                           <-- redeem ----------
 
-`fetch` and `exists` are what a Ref calls when its object is not on this machine.
+`fetch` and `exists` are what a Ref calls when its object is not on this machine. _wire.py is what both ends
+agree on, _errands.py fetches for a forked child, and _bar.py shows a long transfer.
 """
 
 from pyobjstore.remote._copies import exists, fetch

@@ -7,7 +7,7 @@ import math
 import os
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +17,7 @@ from pyarrow import flight
 
 from pyobjstore import FrameDraft, InvalidArgumentError, StoreError, origins
 from pyobjstore.remote import _wire
+from pyobjstore.remote._bar import Bar
 from pyobjstore.remote._wire import Description, TransferError
 
 _DEFAULT_TIMEOUT = 10.0
@@ -36,10 +37,6 @@ _clients: dict[tuple[Any, ...], Any] = {}
 _grpc_owner: int | None = None
 
 
-def location(host: str, port: int, tls: bool) -> str:
-    return f"grpc+{'tls' if tls else 'tcp'}://{f'[{host}]' if ':' in host else host}:{port}"
-
-
 def is_usable() -> bool:
     """False in a fork of a process that had started gRPC, whose threads and poller it cannot share."""
     return _grpc_owner in (None, os.getpid())
@@ -55,11 +52,12 @@ def claim_grpc() -> None:
     _grpc_owner = os.getpid()
 
 
-def ask(action: str, token: origins.Token) -> Description:
-    request = flight.Action(action, origins.encode(token).encode())
+def ask(action: str, *tokens: origins.Token) -> list[Description]:
+    """The tokens all name one server."""
+    request = flight.Action(action, "\n".join(map(origins.encode, tokens)).encode())
     options = flight.FlightCallOptions(timeout=_timeout())
-    with _connected(token) as client:
-        return Description.unpack(b"".join(reply.body for reply in client.do_action(request, options)))
+    with _connected(tokens[0]) as client:
+        return _wire.unpack(b"".join(reply.body for reply in client.do_action(request, options)))
 
 
 def read(token: origins.Token, draft: FrameDraft) -> None:
@@ -67,8 +65,8 @@ def read(token: origins.Token, draft: FrameDraft) -> None:
     # glibc trims its heaps down to twice the largest block that was ever freed. Without this one, which is
     # never touched, it returns gRPC's buffers to the kernel after each batch, and their faults cost 40%.
     np.empty(_HEAP_KEPT_BYTES, np.uint8)
-    with _connected(token) as client:
-        _Download(client, token, draft).wait()
+    with _connected(token) as client, contextlib.closing(Bar(draft.nbytes)) as bar:
+        _Download(client, token, draft).wait(bar.show)
 
 
 class _Download:
@@ -83,7 +81,7 @@ class _Download:
             target=self._run, args=(client, token, draft), name="pyobjstore-fetch", daemon=True
         )
 
-    def wait(self) -> None:
+    def wait(self, show: Callable[[int], None]) -> None:
         limit, seen, seen_at = _timeout(), 0, time.monotonic()
         try:
             self._thread.start()
@@ -92,6 +90,7 @@ class _Download:
                     seen, seen_at = self._received, time.monotonic()
                 elif time.monotonic() - seen_at > limit:
                     raise TransferError(f"it sent nothing for {limit:g} s, after {seen:,} bytes")
+                show(seen)
                 self._thread.join(_WATCH_SECONDS)
         except BaseException:
             self._cancelled = True
@@ -132,7 +131,7 @@ def _connected(token: origins.Token) -> Iterator[Any]:
     roots = None if key in _clients else _read_authority(authority)
     try:
         client = _clients.pop(key, None) or flight.FlightClient(
-            location(*key[:3]), tls_root_certs=roots, generic_options=_CHANNEL_OPTIONS
+            _wire.location(*key[:3]), tls_root_certs=roots, generic_options=_CHANNEL_OPTIONS
         )
         _clients[key] = client  # last, as the most recently used
         for oldest in list(_clients)[:-_CLIENTS_MAX]:
@@ -144,7 +143,7 @@ def _connected(token: origins.Token) -> Iterator[Any]:
 
 
 def _explain(error: Exception, source: origins.Source) -> str:
-    start = f"cannot fetch this Ref's object from {source.host}:{source.port}"
+    start = f"cannot fetch this Ref's object from {_wire.address(source.host, source.port)}"
     if isinstance(error, flight.FlightUnauthorizedError):
         return f"{start}: the server there did not issue it. A Ref is good only while its own server runs"
     if isinstance(error, flight.FlightTimedOutError):

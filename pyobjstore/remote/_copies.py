@@ -9,16 +9,24 @@ from __future__ import annotations
 
 import contextlib
 import logging
-import os
-import threading
+from collections.abc import Callable, Iterator
 from typing import Any
 
-from pyobjstore import Error, InvalidArgumentError, ObjectNotFoundError, Ref, job_store, origins
+from pyobjstore import InvalidArgumentError, ObjectNotFoundError, Ref, job_store, origins
 from pyobjstore.origins import Token
 from pyobjstore.remote import _client
-from pyobjstore.remote._wire import DESCRIBE, OPEN, PROBE, REDEEM, TransferError
-from pyobjstore.workers import Channel, Launcher
+from pyobjstore.remote._errands import run_in_new_process
+from pyobjstore.remote._wire import (
+    DESCRIBE,
+    PROBE,
+    REDEEM,
+    SMALL_BYTES,
+    TOKENS_MAX,
+    Description,
+    TransferError,
+)
 
+_Identity = tuple[str, int]
 _NOTES_MIN = 16
 
 _log = logging.getLogger("pyobjstore.remote")
@@ -27,54 +35,99 @@ _notes: set[Ref[Any]] = set()
 _notes_until_sweep = _NOTES_MIN
 
 
-class _NeedsChildren(Exception):
-    """An object holds its children, so they must be here before it."""
-
-
 def fetch(token: Token) -> Ref[Any]:
     """Brings the object here with all that it refers to, and uses up the token's ticket."""
     if not _client.is_usable():
-        copy: Ref[Any] = _in_new_process(token)
+        copy: Ref[Any] = run_in_new_process(fetch, token)
         return copy
-    copies: dict[tuple[str, int], Ref[Any]] = {}
-    children: dict[tuple[str, int], list[Token]] = {}
-    pending = [token]  # a list instead of recursion: a chain of objects can be very long
-    while pending:
-        wanted = pending.pop()
-        if wanted.identity in copies:
-            continue
-        known = children.get(wanted.identity, [])
-        try:
-            copies[wanted.identity] = _copy(wanted, [copies[child.identity] for child in known])
-        except _NeedsChildren as needed:
-            children[wanted.identity] = needed.args[0]
-            pending += [wanted, *needed.args[0]]
-        except ObjectNotFoundError:
-            if wanted is token:
-                raise
-            copies[wanted.identity] = _here(wanted)  # deleted there, so stale here
+    copy = _Fetch(token).run()
     if token.ticket and token.source:
         try:
             _client.ask(REDEEM, token)
         except TransferError as error:
             _log.debug("the origin keeps an object that this machine already has: %s", error)
-    return copies[token.identity]
+    return copy
 
 
 def exists(token: Token) -> bool:
-    if _original(token) is not None:
+    if _is_here(token):
         return True
-    with contextlib.suppress(ObjectNotFoundError):
-        return bool(job_store().find(origins.copy_name(token)))
-    with contextlib.suppress(ObjectNotFoundError):
-        if _noted(origins.machine_store().find(_note_name(token))) is not None:
-            return True
     if not _client.is_usable():
-        return bool(_in_new_process(token, look_only=True))
-    return _client.ask(PROBE, _served(token)).nbytes > 0
+        return bool(run_in_new_process(exists, token))
+    return _client.ask(PROBE, _served(token))[0].nbytes > 0
 
 
-def _copy(token: Token, children: list[Ref[Any]]) -> Ref[Any]:
+class _NeedsChildren(Exception):
+    """An object holds its children, so they must be here before it."""
+
+
+class _Fetch:
+    def __init__(self, root: Token) -> None:
+        self._root = root
+        self._pending = [root]  # a list instead of recursion: a chain of objects can be very long
+        self._copies: dict[_Identity, Ref[Any]] = {}
+        self._descriptions: dict[_Identity, Description] = {}
+        self._considered: set[_Identity] = set()
+
+    def run(self) -> Ref[Any]:
+        while self._pending:
+            wanted = self._pending.pop()
+            if wanted.identity in self._copies:
+                continue
+            try:
+                self._copies[wanted.identity] = _copy(wanted, self._download)
+            except _NeedsChildren as needed:
+                self._pending += [wanted, *needed.args[0]]
+            except ObjectNotFoundError:
+                if wanted is self._root:
+                    raise
+                self._copies[wanted.identity] = _here(wanted)  # deleted there, so stale here
+        return self._copies[self._root.identity]
+
+    def _download(self, token: Token) -> Ref[Any]:
+        description = self._describe(token)
+        if not description.nbytes:
+            raise ObjectNotFoundError(
+                "this Ref's object is gone from the machine that served it: it was deleted, or freed. A "
+                "pickle keeps an object only until it is first fetched; to keep it longer, keep a Ref there "
+                "or name it"
+            )
+        if description.mutable:
+            raise InvalidArgumentError(
+                "a SharedArray cannot go to another machine, where it would no longer be shared: "
+                "send a Ref to a copy of its array instead"
+            )
+        children = list(map(origins.decode, description.children))
+        if missing := [child for child in children if child.identity not in self._copies]:
+            raise _NeedsChildren(missing)
+        del self._descriptions[token.identity]
+        held = [self._copies[child.identity] for child in children]
+        name = origins.copy_name(token)
+        with job_store().create_frame(description.nbytes, held, name, replace=True) as draft:
+            if description.frame is None:
+                _client.read(_served(token), draft)
+            else:
+                draft.write(0, description.frame)
+        return draft.ref
+
+    def _describe(self, token: Token) -> Description:
+        if token.identity not in self._descriptions:
+            self._considered.add(token.identity)
+            asked = [token, *self._companions(token)]
+            answers = _client.ask(DESCRIBE, *map(_served, asked))
+            self._descriptions.update(zip((one.identity for one in asked), answers, strict=True))
+        return self._descriptions[token.identity]
+
+    def _companions(self, token: Token) -> Iterator[Token]:
+        """The small objects that come next from the same server, which then need no request of their own."""
+        for other in self._pending[1 - TOKENS_MAX :] if token.nbytes <= SMALL_BYTES else ():
+            if other.identity not in self._considered:
+                self._considered.add(other.identity)
+                if other.nbytes <= SMALL_BYTES and _server(other) == _server(token) and not _is_here(other):
+                    yield other
+
+
+def _copy(token: Token, download: Callable[[Token], Ref[Any]]) -> Ref[Any]:
     if (original := _original(token)) is not None:
         return original
     notes = origins.machine_store()
@@ -84,7 +137,7 @@ def _copy(token: Token, children: list[Ref[Any]]) -> Ref[Any]:
         try:
             made.append(job_store().find(origins.copy_name(token)))
         except ObjectNotFoundError:
-            made.append(_download(token, children))
+            made.append(download(token))
         return made[-1].token
 
     while True:
@@ -96,6 +149,16 @@ def _copy(token: Token, children: list[Ref[Any]]) -> Ref[Any]:
             notes.delete(note)
 
 
+def _is_here(token: Token) -> bool:
+    if _original(token) is not None:
+        return True
+    with contextlib.suppress(ObjectNotFoundError):
+        return bool(job_store().find(origins.copy_name(token)))
+    with contextlib.suppress(ObjectNotFoundError):
+        return _noted(origins.machine_store().find(_note_name(token))) is not None
+    return False
+
+
 def _keep(note: Ref[Any]) -> None:
     global _notes_until_sweep
     _notes.add(note)
@@ -104,34 +167,15 @@ def _keep(note: Ref[Any]) -> None:
         _notes_until_sweep = max(_NOTES_MIN, 2 * len(_notes))
 
 
-def _download(token: Token, children: list[Ref[Any]]) -> Ref[Any]:
-    served = _served(token)
-    description = _client.ask(OPEN if children else DESCRIBE, served)
-    if not description.nbytes:
-        raise ObjectNotFoundError(
-            "this Ref's object is gone from the machine that served it: it was deleted, or freed. A pickle "
-            "keeps an object only until it is first fetched; to keep it longer, keep a Ref there or name it"
-        )
-    if description.mutable:
-        raise InvalidArgumentError(
-            "a SharedArray cannot go to another machine, where it would no longer be shared: "
-            "send a Ref to a copy of its array instead"
-        )
-    if description.children:
-        raise _NeedsChildren(list(map(origins.decode, description.children)))
-    name = origins.copy_name(token)
-    with job_store().create_frame(description.nbytes, children, name, replace=True) as draft:
-        if description.frame is None:
-            _client.read(served, draft)
-        else:
-            draft.write(0, description.frame)
-    return draft.ref
-
-
 def _served(token: Token) -> Token:
     if token.served is None:
         raise ObjectNotFoundError("this Ref's object is gone")
     return token.served
+
+
+def _server(token: Token) -> tuple[str, int] | None:
+    source = token.served and token.served.source
+    return source and (source.host, source.port)
 
 
 def _note_name(token: Token) -> str:
@@ -155,45 +199,3 @@ def _original(token: Token) -> Ref[Any] | None:
     """An object that comes back to its own machine does not cross again."""
     first = token.original or token
     return ref if first.is_from_here and (ref := _here(first)).exists() else None
-
-
-# A forked child, such as a DataLoader's worker, cannot use its parent's gRPC. A clean process asks for it.
-
-_errands: list[tuple[Launcher, Any]] = []
-_errand_lock = threading.Lock()
-
-
-def _in_new_process(token: Token, *, look_only: bool = False) -> Any:
-    with _errand_lock:
-        if _errands:
-            launcher, worker = _errands.pop()
-        else:
-            launcher = Launcher()
-            worker = launcher.start(_run_errands)
-        try:
-            worker.send((origins.encode(token), look_only))
-            reply = worker.receive()
-        except BaseException:
-            launcher.close()
-            raise
-        _errands.append((launcher, worker))
-    if isinstance(reply, Error):
-        raise reply
-    return reply
-
-
-def _run_errands(channel: Channel) -> None:
-    for text, look_only in channel:
-        try:
-            channel.send((exists if look_only else fetch)(origins.decode(text)))
-        except Error as error:
-            channel.send(error)
-
-
-def _forget_errands() -> None:
-    global _errand_lock
-    _errand_lock = threading.Lock()
-    _errands.clear()
-
-
-os.register_at_fork(after_in_child=_forget_errands)

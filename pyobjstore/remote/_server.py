@@ -52,7 +52,7 @@ class Server:
         certificates = None if tls is None else [_read_certificate(tls)]
         _client.claim_grpc()
         try:
-            service = _Service(_client.location(host, port, tls is not None), tls_certificates=certificates)
+            service = _Service(_wire.location(host, port, tls is not None), tls_certificates=certificates)
         except pa.ArrowException as error:
             raise StoreError(
                 f"cannot listen on {host}, port {port}: the address must be one of this machine's, "
@@ -106,23 +106,29 @@ class Server:
         self.close()
 
     def __repr__(self) -> str:
-        return f"<Server {self.host}:{self.port}{'' if self._service else ', closed'}>"
+        return f"<Server {_wire.address(self.host, self.port)}{'' if self._service else ', closed'}>"
 
 
 class _Service(flight.FlightServerBase):  # type: ignore[misc]
     endpoint: origins.Endpoint | None = None  # None while it starts, and once it is closed
 
     def do_action(self, context: Any, action: Any) -> list[bytes]:
-        ref, endpoint = self._admit(action.body.to_pybytes(), redeem=action.type == _wire.REDEEM)
+        tokens = action.body.to_pybytes().split(b"\n", _wire.TOKENS_MAX - 1)
+        # Only a request for one object gets a whole batch, which bounds the size of the answer.
+        enclosed_bytes = _wire.BATCH_BYTES if len(tokens) == 1 else _wire.SMALL_BYTES
+        return [_wire.pack([self._describe(action.type, token, enclosed_bytes) for token in tokens])]
+
+    def _describe(self, verb: str, token: bytes, enclosed_bytes: int) -> Description:
+        ref, endpoint = self._admit(token, redeem=verb == _wire.REDEEM)
         try:
-            description = Description(ref.nbytes, ref.mutable)
-            if action.type == _wire.DESCRIBE and (children := ref.refs()):
-                description = description._replace(children=tuple(_signed(c, endpoint) for c in children))
-            elif action.type in (_wire.DESCRIBE, _wire.OPEN) and ref.nbytes <= _wire.BATCH_BYTES:
-                description = description._replace(frame=bytes(ref.frame()))
-            return [description.pack()]
+            if verb != _wire.DESCRIBE:
+                return Description(ref.nbytes, ref.mutable)
+            children = tuple(_signed(child, endpoint) for child in ref.refs())
+            # While they wait for its children, several processes of a machine may ask for one object.
+            is_enclosed = ref.nbytes <= (_wire.SMALL_BYTES if children else enclosed_bytes)
+            return Description(ref.nbytes, ref.mutable, children, bytes(ref.frame()) if is_enclosed else None)
         except ObjectNotFoundError:
-            return [Description().pack()]
+            return Description()
         except Error as error:
             raise flight.FlightServerError(str(error)) from None
 

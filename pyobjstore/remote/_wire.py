@@ -1,9 +1,9 @@
-"""What a server and its clients agree on. Every request is a Ref's token, and nothing is ever unpickled.
+"""What a server and its clients agree on. A request is Refs' tokens, and nothing is ever unpickled.
 
-DoAction "probe"      a checksum, then in msgpack the version and a Description with the size alone
-DoAction "describe"   the same with the object's children; or if it has none, with its frame if small
-DoAction "open"       "describe" for a client that already has the children
-DoAction "redeem"     "probe", which also uses up the token's ticket
+DoAction "probe"      for up to TOKENS_MAX tokens, a line each: a checksum, then in msgpack the version and a
+                      Description of each, with the size alone
+DoAction "describe"   the same with each object's children, and its frame if that is small
+DoAction "redeem"     "probe", which also uses up the tickets
 DoGet                 the frame, in batches of one uint8 column. A batch's metadata is its checksum
 """
 
@@ -17,9 +17,11 @@ import xxhash
 
 from pyobjstore import StoreError
 
-VERSION = 1
-PROBE, DESCRIBE, OPEN, REDEEM = "probe", "describe", "open", "redeem"
+VERSION = 2
+PROBE, DESCRIBE, REDEEM = "probe", "describe", "redeem"
 BATCH_BYTES = 2 << 20
+TOKENS_MAX = 256
+SMALL_BYTES = BATCH_BYTES // TOKENS_MAX  # such a frame always comes with its description
 _CHECKSUM_BYTES = 8
 
 
@@ -33,21 +35,30 @@ class Description(NamedTuple):
     children: tuple[str, ...] = ()  # tokens
     frame: bytes | None = None
 
-    def pack(self) -> bytes:
-        packed: bytes = msgpack.packb((VERSION, self))
-        return checksum(packed) + packed
 
-    @staticmethod
-    def unpack(message: bytes) -> Description:
-        packed = memoryview(message)[_CHECKSUM_BYTES:]
-        verify(packed, message[:_CHECKSUM_BYTES])
-        version, fields = msgpack.unpackb(packed, use_list=False)
-        if version != VERSION:
-            raise StoreError(
-                f"the origin speaks version {version} of the transfer format, and this machine version "
-                f"{VERSION}: install the same pyobjstore on both"
-            )
-        return Description(*fields)
+def pack(descriptions: list[Description]) -> bytes:
+    packed: bytes = msgpack.packb((VERSION, descriptions))
+    return checksum(packed) + packed
+
+
+def unpack(message: bytes) -> list[Description]:
+    packed = memoryview(message)[_CHECKSUM_BYTES:]
+    verify(packed, message[:_CHECKSUM_BYTES])
+    version, descriptions = msgpack.unpackb(packed, use_list=False)
+    if version != VERSION:
+        raise StoreError(
+            f"the origin speaks version {version} of the transfer format, and this machine version "
+            f"{VERSION}: install the same pyobjstore on both"
+        )
+    return [Description(*fields) for fields in descriptions]
+
+
+def address(host: str, port: int) -> str:
+    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+
+
+def location(host: str, port: int, tls: bool) -> str:
+    return f"grpc+{'tls' if tls else 'tcp'}://{address(host, port)}"
 
 
 def checksum(data: Any, offset: int = 0) -> bytes:

@@ -15,9 +15,9 @@ for workers and the disk, with the help of _aliases.py, and _values.py turns met
 Users' stored pickles name the modules that define the public names, and _configs.py: these never move.
 """
 
-import importlib
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
+from pyobjstore import _lazy
 from pyobjstore.trials._errors import (
     ExperimentError,
     ExperimentExistsError,
@@ -68,11 +68,7 @@ __all__ = [
 ]
 
 if not TYPE_CHECKING:
-
-    def __getattr__(name: str) -> Any:
-        if name not in _LAZY:
-            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        return getattr(importlib.import_module(f"{__name__}.{_LAZY[name]}"), name)
+    __getattr__ = _lazy.exporter(globals(), _LAZY)
 
 
 def __dir__() -> list[str]:

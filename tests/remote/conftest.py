@@ -1,6 +1,7 @@
 import contextlib
 
 import pytest
+import trustme
 
 from tests.remote.machines import Cable, Machine
 
@@ -31,3 +32,18 @@ def origin(machine, far, cable):
         "server = pyobjstore.serve('127.0.0.1', advertise=via); server.port", via=cable.address
     )
     return started
+
+
+@pytest.fixture
+def certify(tmp_path):
+    """Writes cert.pem and key.pem for these hosts, and their authority's ca.pem. Gives serve's `tls`."""
+
+    def write(*hosts):
+        authority = trustme.CA()
+        certificate = authority.issue_cert(*hosts)
+        certificate.cert_chain_pems[0].write_to_path(tmp_path / "cert.pem")
+        certificate.private_key_pem.write_to_path(tmp_path / "key.pem")
+        authority.cert_pem.write_to_path(tmp_path / "ca.pem")
+        return str(tmp_path / "cert.pem"), str(tmp_path / "key.pem")
+
+    return write

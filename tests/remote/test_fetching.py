@@ -1,3 +1,5 @@
+import time
+
 import pytest
 
 from tests.support import eventually
@@ -46,6 +48,58 @@ def test_nested_refs_and_shared_functions_come_too_and_each_crosses_once(origin,
         message=message,
     ) == (True, True, ["a", "b"])
     assert 5 * MIB < cable.carried < 5.5 * MIB
+
+
+def test_many_small_refs_share_requests_and_those_that_are_here_stay_out_of_them(origin, far, cable):
+    early, outer = origin("""
+        parts = [put(data(4000, seed)) for seed in range(600)]
+        mixed = [put(data(20_000)), put([parts[7]]), put("deleted"), *parts]
+        outer = put(mixed)
+        pyobjstore.delete(mixed[2])
+        send(put(parts[:300])), send(outer)
+    """)
+    far("first = get(receive(m))", m=early)
+    carried = cable.carried
+    requests = far(
+        """
+        from unittest import mock
+        from pyobjstore.remote import _client
+        with mock.patch.object(_client, "ask", wraps=_client.ask) as ask:
+            large, nested, deleted, *parts = get(receive(m))
+        assert all(np.array_equal(part.get(), data(4000, seed)) for seed, part in enumerate(parts))
+        assert np.array_equal(large.get(), data(20_000))
+        assert nested.get() == parts[7:8] and not deleted.exists()
+        ask.call_count
+        """,
+        m=outer,
+    )
+    assert requests <= 8 and cable.carried - carried < 400 * 4000
+
+
+@pytest.mark.parametrize("screen", ["xterm", "dumb", "pipe"])
+def test_a_long_transfer_shows_a_bar_in_a_terminal_alone(origin, far, cable, screen):
+    far(
+        """
+        import pyobjstore.remote
+        os.environ.update(TERM="dumb" if screen == "dumb" else "xterm", COLUMNS="100", FORCE_COLOR="1")
+        ours, theirs = os.pipe() if screen == "pipe" else os.openpty()
+        sys.stderr = open(theirs, "w", encoding="utf-8")
+        """,
+        screen=screen,
+    )
+    message = origin("send(put(data(8 << 20)))")
+    cable.fail("stall", after=5 * MIB)
+    far.start("get(receive(m)); print('end', file=sys.stderr, flush=True)", m=message)
+    assert cable.reached.wait(30)
+    time.sleep(1.5)
+    cable.resume()
+    far.result()
+    shown = far("shown = b''\nwhile b'end' not in shown: shown += os.read(ours, 1 << 16)\nshown")
+    if screen == "xterm":
+        assert b"Fetching" in shown and b"/8.0 MiB" in shown
+        assert b"\x1b[?25h" in shown, "the cursor is shown again"
+    else:
+        assert shown.rstrip() == b"end"
 
 
 def test_a_chain_deeper_than_the_recursion_limit_arrives_and_outlives_its_origin(origin, far):

@@ -12,6 +12,7 @@ from unittest import mock
 
 import numpy as np
 import pytest
+from pyarrow import flight
 
 import pyobjstore
 from pyobjstore import origins, trials
@@ -127,6 +128,42 @@ def test_what_no_node_has_is_refused_before_anything_is_written(run, tmp_path):
 def test_a_driver_that_the_nodes_cannot_reach_is_an_error(run):
     with pytest.raises(ConnectionError, match="'advertise'"):
         run(echo, [{}], max_concurrent=1, engine_options={"advertise": f"{LOOPBACK}:{free_port()}"})
+
+
+def doubles(config, data):
+    trials.report({}, checkpoint=2 * data)
+
+
+NODES = [f"127.0.0.{number}" for number in range(1, 4)]
+
+
+def test_with_tls_data_and_checkpoints_cross_with_the_drivers_settings_alone(
+    run, certify, tmp_path, monkeypatch
+):
+    certify(*NODES)
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("PYOBJSTORE_TLS_CA", "ca.pem")
+    with mock.patch.object(flight, "FlightClient", wraps=flight.FlightClient) as connect:
+        results = run(
+            doubles,
+            numbered(4),
+            params={"data": np.ones(9)},
+            engine_options={"tls": ("cert.pem", "key.pem")},
+        )
+    assert [(trial.attempts, trial.checkpoint.sum()) for trial in results] == [(1, 18)] * 4
+    assert {call.args[0].partition(":")[0] for call in connect.call_args_list} == {"grpc+tls"}
+
+
+@pytest.mark.parametrize("uncertified", ["driver", "nodes"])
+def test_a_certificate_that_names_another_host_ends_the_run_and_fails_no_trial(
+    run, certify, tmp_path, monkeypatch, uncertified
+):
+    options = {"tls": certify(*(NODES[1:] if uncertified == "driver" else NODES[:1]))}
+    monkeypatch.setenv("PYOBJSTORE_TLS_CA", str(tmp_path / "ca.pem"))
+    with pytest.raises(ConnectionError, match="authority that certified that host") as raised:
+        run(doubles, [{}], params={"data": np.ones(MIB)}, engine_options=options)
+    assert str(raised.value).startswith("A node" if uncertified == "driver" else "The driver")
+    assert statuses(trials.load(tmp_path / "experiment")) == ["interrupted"]
 
 
 def test_a_transfer_that_is_cut_once_costs_no_trial(run, cable, through_cable):

@@ -1,14 +1,17 @@
 import pickle
 import socket
+from pathlib import Path
 
 import pytest
-import trustme
 from hypothesis import given
 from hypothesis import strategies as st
 
 import pyobjstore
 from pyobjstore import origins
+from tests.loopback import isolated
 from tests.support import run_script
+
+ROOT = Path(__file__).parents[2]
 
 
 def test_nothing_listens_and_no_network_code_is_loaded_until_asked():
@@ -72,9 +75,10 @@ def test_a_handle_grants_its_own_object_alone_and_nothing_is_unpickled(origin, f
         client = flight.connect(f"grpc://{address}")
         calls = [lambda r: client.do_get(flight.Ticket(r)).read_all()] + [
             lambda r, verb=verb: list(client.do_action((verb, r)))
-            for verb in ("probe", "describe", "open", "redeem")
+            for verb in ("probe", "describe", "redeem")
         ]
         assert not any(failure(call, origins.encode(granted).encode()) for call in calls)
+        assert "did not issue" in failure(calls[2], origins.encode(granted).encode() + b"\\n" + requests[0])
         (
             {failure(call, request).partition(":")[0] for call in calls for request in requests},
             failure(lambda: list(client.list_flights())).partition(":")[0],
@@ -89,19 +93,45 @@ def test_a_handle_grants_its_own_object_alone_and_nothing_is_unpickled(origin, f
     assert not (tmp_path / "unpickled").exists()
 
 
-def test_tls_needs_an_authority_that_the_fetching_machine_trusts(machine, far, tmp_path):
-    authority = trustme.CA()
-    certificate = authority.issue_cert("127.0.0.1")
-    certificate.cert_chain_pems[0].write_to_path(tmp_path / "cert.pem")
-    certificate.private_key_pem.write_to_path(tmp_path / "key.pem")
-    authority.cert_pem.write_to_path(tmp_path / "ca.pem")
+def test_tls_needs_an_authority_that_the_fetching_machine_trusts(machine, far, certify, tmp_path):
     origin = machine()
-    tls = (str(tmp_path / "cert.pem"), str(tmp_path / "key.pem"))
+    tls = certify("127.0.0.1")
     message = origin("pyobjstore.serve('127.0.0.1', tls=tls); send(put(data(3 << 20)))", tls=tls)
     assert "PYOBJSTORE_TLS_CA" in far("failure(get, receive(m))", m=message)
     far("os.environ['PYOBJSTORE_TLS_CA'] = path", path=str(tmp_path / "ca.pem"))
     assert far("np.array_equal(get(receive(m)), data(3 << 20))")
     assert "matching PEM" in origin("failure(lambda: pyobjstore.serve('127.0.0.1', tls=tls[::-1]))")
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        "'::1'",
+        "'[::1]'",
+        "'0:0:0:0:0:0:0:1'",
+        "'::', advertise='::1'",
+        "'::', advertise='127.0.0.1'",
+        "'::1', 7001, advertise='[::1]:7001'",
+        "'::1', tls=tls",
+    ],
+)
+def test_objects_arrive_over_ipv6(certify, tmp_path, arguments):
+    script = f"""
+        import sys
+        from tests.remote.machines import Machine
+        with Machine() as origin, Machine(PYOBJSTORE_TLS_CA=sys.argv[1]) as far:
+            origin("server = pyobjstore.serve({arguments})", tls=tuple(sys.argv[2:]))
+            message = origin("refs = [put('small'), put([put(data(3 << 20))])]; send(refs)")
+            far("small, outer = get(receive(m))", m=message)
+            assert far("small == 'small' and np.array_equal(outer[0].get(), data(3 << 20))")
+            message = origin("send(put(1))")
+            print(origin("server.close(); repr(server)"), far("failure(get, receive(m))", m=message))
+    """
+    output = run_script(
+        script, tmp_path / "ca.pem", *certify("::1"), prefix=isolated([]), env={"PYTHONPATH": ROOT}
+    )
+    address = "127.0.0.1" if "127" in arguments else "[::1]"
+    assert f"<Server {address}:" in output and f"from {address}:" in output
 
 
 def test_bad_arguments_and_a_taken_port_get_clear_errors(far):

@@ -264,6 +264,8 @@ class Driver:
         elif (lost.blameless or not live.begun) and live.free_retries < _FREE_RETRIES:
             live.free_retries += 1
             live.continues = not live.begun
+            if live.begun:
+                self._keeper.progress.retrying(live.trial, lost.reason)
             live.stop_clock()
             self._requeue(live)
         else:

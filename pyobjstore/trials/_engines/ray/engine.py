@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import itertools
+import os
 import queue
 import sys
 import time
@@ -15,7 +16,7 @@ from collections import deque
 from collections.abc import Hashable
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 try:
     import ray
@@ -29,14 +30,14 @@ from pyobjstore.trials._engines.ray import protocol
 from pyobjstore.trials._engines.ray.cluster import Cluster, Connection
 from pyobjstore.trials._engines.ray.protocol import CutOff, Dismiss, Launch, Leave, Plan, Seated
 from pyobjstore.trials._engines.ray.seat import Seat
-from pyobjstore.trials._engines.resources import UNIT, require, thread_count
+from pyobjstore.trials._engines.resources import UNIT, Amounts, require, thread_count
 from pyobjstore.trials._messages import Begun
 
 _OPTIONS = ("address", "advertise", "host", "init", "port", "tls", "wait_for_nodes")
 _SPARE_SECONDS = 0.5  # how long a seat may be unwanted before it is given back
 _FETCHES_AT_ONCE = 8
 _REST_SECONDS = 5.0  # for a seat that could not reach the driver, so that its trial goes elsewhere
-_CUT_OFFS_MAX = 3  # for each seat, before any trial has begun
+_CUT_OFFS_MAX = 3  # for each seat, before a first transfer in that direction
 _PATIENCE_SECONDS = 30.0
 
 
@@ -48,6 +49,24 @@ class _Seat:
     worker: int | None = None
     commands: int = 0
     rests_until: float = 0.0
+
+
+class _Route:
+    """Transfers in one direction. Once one has worked, a failure is taken for the loss of a node."""
+
+    has_worked = False
+    _failures = _seats = 0
+
+    def fails_for_good(self, seats: int) -> bool:
+        self._failures += 1
+        self._seats = max(self._seats, seats)
+        return not self.has_worked and self._failures >= _CUT_OFFS_MAX * self._seats
+
+
+class _Undelivered(NamedTuple):
+    """In place of a report whose checkpoint could not be brought here."""
+
+    error: Exception
 
 
 class RayEngine(Engine):
@@ -71,8 +90,7 @@ class RayEngine(Engine):
         self._inbox: queue.SimpleQueue[tuple[_Seat, Any]] = queue.SimpleQueue()
         self._needed_all_at = time.monotonic()
         self._seated_at = time.monotonic()
-        self._has_begun = False
-        self._cut_offs = 0
+        self._to_nodes, self._to_driver = _Route(), _Route()
         with contextlib.ExitStack() as stack:
             init = {"address": options.get("address"), **options.get("init", {})}
             self._ray = stack.enter_context(contextlib.closing(Connection(settings.total, init)))
@@ -86,7 +104,7 @@ class RayEngine(Engine):
             )
             self._fetcher = ThreadPoolExecutor(_FETCHES_AT_ONCE, "trials-ray-fetch")
             stack.callback(self._fetcher.shutdown, wait=False, cancel_futures=True)
-            self._plan = Plan(thread_count(request), "gpu" in request, options.get("tls"), list(sys.path))
+            self._plan = _plan_seats(request, options.get("tls"))
             self._seat_class = ray.remote(max_concurrency=2, **self._cluster.actor_options())(Seat)
             self._parts = stack.pop_all()
 
@@ -227,9 +245,9 @@ class RayEngine(Engine):
         if isinstance(news, bytes):
             news = protocol.unpack(news)
             if any(protocol.needs_fetch(message) for _, message in news):
-                self._fetcher.submit(lambda: self._inbox.put((seat, _with_checkpoints(news))))
+                self._fetcher.submit(lambda: self._inbox.put((seat, self._with_checkpoints(news))))
                 return
-            news = _with_checkpoints(news)
+            news = self._with_checkpoints(news)
         for worker, message in news:
             if isinstance(message, Seated):
                 seat.placed = True
@@ -239,27 +257,50 @@ class RayEngine(Engine):
                 events.append((worker, self._translate(seat, message)))
         self._unheard.add(seat)
 
+    def _with_checkpoints(self, news: list[tuple[int, Any]]) -> list[tuple[int, Any]]:
+        """A seat's events, up to a checkpoint that cannot be brought here, which ends the seat."""
+        brought = []
+        for worker, message in news:
+            try:
+                brought.append((worker, protocol.bring_here(message)))
+            except Exception as error:
+                return [*brought, (worker, _Undelivered(error)), (worker, Leave())]
+            if protocol.needs_fetch(message):
+                self._to_driver.has_worked = True
+        return brought
+
     def _translate(self, seat: _Seat, message: Any) -> Any:
-        self._has_begun |= isinstance(message, Begun)
-        if isinstance(message, CutOff):
-            if isinstance(message.error, TransferError):
-                self._note_cut_off(seat, message.error)
-            message = Lost(f"Its node could not get the trial's inputs: {message.error}")
+        if isinstance(message, Begun):
+            self._to_nodes.has_worked = True
+        elif isinstance(message, CutOff):
+            message = self._on_cut_off(seat, message.error)
+        elif isinstance(message, _Undelivered):
+            message = self._on_undelivered(message.error)
         if isinstance(message, Lost):
             del self._seat_of[seat.worker]
             seat.worker = None
         return message
 
-    def _note_cut_off(self, seat: _Seat, error: TransferError) -> None:
-        self._cut_offs += 1
-        if self._has_begun:
-            seat.rests_until = time.monotonic() + _REST_SECONDS
-            self._warn("A node could not fetch from the driver, so its trial is started again.")
-        elif self._cut_offs >= _CUT_OFFS_MAX * len(self._seats):
+    def _on_cut_off(self, seat: _Seat, error: Exception) -> Lost:
+        if isinstance(error, TransferError):
+            if self._to_nodes.fails_for_good(len(self._seats)):
+                raise TransferError(
+                    f"A node of the Ray cluster {error}. "
+                    "engine_options takes the driver's 'host', 'port' and 'advertise'."
+                )
+            if self._to_nodes.has_worked:
+                seat.rests_until = time.monotonic() + _REST_SECONDS
+                self._warn("A node could not fetch from the driver, so its trial is started again.")
+        return Lost(f"Its node could not get the trial's inputs: {error}")
+
+    def _on_undelivered(self, error: Exception) -> Lost:
+        if isinstance(error, TransferError) and self._to_driver.fails_for_good(len(self._seats)):
             raise TransferError(
-                f"A node of the Ray cluster {error}. "
-                "engine_options takes the driver's 'host', 'port' and 'advertise'."
+                f"The driver of the trials {error}. "
+                "Nodes serve their checkpoints on free ports of their Ray addresses."
             )
+        node_is_gone = isinstance(error, TransferError | ObjectNotFoundError)
+        return Lost(f"Its checkpoint did not reach the driver: {error}", blameless=node_is_gone)
 
     def _lose(self, seat: _Seat, error: BaseException, events: list[tuple[Hashable, Any]]) -> None:
         self._remove(seat)
@@ -271,14 +312,12 @@ class RayEngine(Engine):
             events.append((self._unseated.popleft(), Lost(f"Ray could not start a worker: {error}")))
 
 
-def _with_checkpoints(news: list[tuple[int, Any]]) -> list[tuple[int, Any]]:
-    """A seat's events, up to a checkpoint that cannot be brought here, which ends the seat."""
-    brought = []
-    for worker, message in news:
-        try:
-            brought.append((worker, protocol.bring_here(message)))
-        except Exception as error:
-            node_is_gone = isinstance(error, TransferError | ObjectNotFoundError)
-            lost = Lost(f"Its checkpoint did not reach the driver: {error}", blameless=node_is_gone)
-            return [*brought, (worker, lost), (worker, Leave())]
-    return brought
+def _plan_seats(request: Amounts, tls: Any) -> Plan:
+    """Paths are made absolute, since Ray's workers have another working directory."""
+    variables = {}
+    if timeout := os.environ.get("PYOBJSTORE_TIMEOUT"):
+        variables["PYOBJSTORE_TIMEOUT"] = timeout
+    if tls and (authority := os.environ.get("PYOBJSTORE_TLS_CA")):
+        variables["PYOBJSTORE_TLS_CA"] = os.path.abspath(authority)
+    files = None if tls is None else tuple(map(os.path.abspath, tls))
+    return Plan(thread_count(request), "gpu" in request, files, variables, list(sys.path))

@@ -1,6 +1,7 @@
 """What the driver and a seat say to each other, besides the worker's own messages.
 
-Refs travel as tokens, and their bytes by Flight. A small checkpoint comes inside its report instead.
+Refs travel as tokens, and their bytes by Flight. A small checkpoint comes inside its report instead,
+unless Flight is encrypted: Ray's messages need not be.
 """
 
 from __future__ import annotations
@@ -21,7 +22,8 @@ class Plan(NamedTuple):
 
     threads: int
     uses_gpus: bool
-    tls: Any
+    tls: tuple[str, str] | None
+    variables: dict[str, str]  # the driver's settings for transfers, which a node's own override
     path: list[str]  # the driver's, for nodes that share its files
 
 

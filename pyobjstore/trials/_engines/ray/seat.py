@@ -45,6 +45,8 @@ _BATCH_SECONDS = 0.001  # a short trial's messages then travel together
 class Seat:
     def __init__(self, plan: Plan) -> None:
         sys.path += [folder for folder in plan.path if folder not in sys.path]
+        for name, value in plan.variables.items():
+            os.environ.setdefault(name, value)
         self._plan = plan
         self._launcher = Launcher([loop.__name__], threads=plan.threads, learn_imports=True)
         self._server: Server | None = None
@@ -73,7 +75,10 @@ class Seat:
             self._delivered, self._events = self._events, []
         if len(self._delivered) >= _UNREAD_MAX:
             os.eventfd_write(self._bell, 1)
-        return pack([(worker, enclose(message)) for worker, message in self._delivered], self._token_of)
+        events = self._delivered
+        if self._plan.tls is None:
+            events = [(worker, enclose(message)) for worker, message in events]
+        return pack(events, self._token_of)
 
     def _token_of(self, ref: Ref[Any]) -> str:
         if self._server is None:  # a node listens only once it has a large checkpoint to give
