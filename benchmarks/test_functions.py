@@ -9,7 +9,7 @@ from concurrent.futures import ProcessPoolExecutor
 
 import numpy as np
 
-from benchmarks.measure import GIB, MIB, local_ray, random_array, stopwatch, timed, touch_and_free
+from benchmarks.measure import GIB, MIB, local_ray, random_array, stopwatch, timed, timed_loop, touch_and_free
 
 WORKERS = len(os.sched_getaffinity(0))
 SMALL_TASKS, SLICE = 2000, 1000
@@ -118,6 +118,13 @@ def empty_tasks(library, in_script):
         return [EMPTY_TASKS / seconds for seconds in timed(lambda: run(function, [()] * EMPTY_TASKS), 5)]
 
 
+def one_task(library, nbytes):
+    function, call = (negate, (random_array(nbytes),)) if nbytes else (nothing, ())
+    with started(library) as (run, _):
+        assert np.array_equal(run(function, [call])[0], function(*call))
+        return timed_loop(lambda: run(function, [call]), rounds=9, seconds=0.1)
+
+
 def first_result():
     code = """
 import time, numpy
@@ -155,7 +162,15 @@ def test_empty_tasks(bench):
         ours, peer = (
             contend(bench, kind, empty_tasks, in_script) for kind in ("pyobjstore", "ProcessPoolExecutor")
         )
-        bench.row(name, ours, [peer], unit="/s", target=1)
+        bench.row(name, ours, [peer], unit="/s", target=2)
+
+
+def test_one_task_on_an_idle_pool(bench):
+    for name, nbytes in (("no argument", 0), ("3 KB each way", 3_000), ("30 KB each way", 30_000)):
+        ours, peer = (
+            contend(bench, kind, one_task, nbytes) for kind in ("pyobjstore", "ProcessPoolExecutor")
+        )
+        bench.row(f"Submit one task and wait, {name}", ours, [peer], target=2)
 
 
 def test_first_result(bench):

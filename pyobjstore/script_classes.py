@@ -4,9 +4,9 @@ A class from a script or a function cannot be imported, so a pickle carries a sn
 one class object for all the snapshots, and cloudpickle alone would apply each as it comes. The rules here:
 
 1. A class that was defined in this process, or that a worker's initializer used, never changes.
-2. Data changes a copy only with a later version of the class, and spares what this process has set.
-3. A shared function brings its classes as they were when it was shared.
-4. Once a task has ended, the next snapshot replaces all that the task saw and did.
+2. Nor does one that came with the running task. The first snapshot after that task replaces all of it.
+3. Otherwise a shared function brings its classes as they were when it was shared.
+4. Data changes a class only to a later version, and spares the attributes that this process has set.
 """
 
 from __future__ import annotations
@@ -32,19 +32,26 @@ class _Copy:
 
     bare: frozenset[str]  # the attributes that it was made with
     version: int = 0
-    task: int = -1  # during which it was last set
+    stage: int = -1  # in which it was last set
     installed: dict[str, int] = field(default_factory=dict)  # the ids of its attributes then
 
 
 _copies: weakref.WeakKeyDictionary[type, _Copy] = weakref.WeakKeyDictionary()
 _originals: weakref.WeakKeyDictionary[type, tuple[int | None, int]] = weakref.WeakKeyDictionary()
-_task = 0
+_stage = 0  # counts the beginnings and ends of tasks
+_last_begin = _last_end = 0
+
+
+def begin_task() -> None:
+    """For workers, once a task is loaded: the classes that came with it stay as they are."""
+    global _stage, _last_begin
+    _stage = _last_begin = _stage + 1
 
 
 def end_task() -> None:
     """For workers: what has been done to the classes so far must not reach the next task."""
-    global _task
-    _task += 1
+    global _stage, _last_end
+    _stage = _last_end = _stage + 1
 
 
 def adopt_all() -> None:
@@ -98,16 +105,16 @@ def update(
             set_state(cls, state)
         return
     own: set[str] = set()
-    if copy.task == _task:
-        if version <= copy.version and not insist:
+    if copy.stage >= _last_end:
+        if copy.stage < _last_begin or (version <= copy.version and not insist):
             return
         own = {name for name, value in vars(cls).items() if copy.installed.get(name) != id(value)}
-        own -= attributes.keys() if insist else {"_abc_impl"}
+        own -= attributes.keys() if insist else set()
     for name in vars(cls).keys() - attributes.keys() - copy.bare - own:
         type.__delattr__(cls, name)
     set_state(cls, ({name: value for name, value in attributes.items() if name not in own}, slots))
     copy.installed = {name: id(value) for name, value in vars(cls).items() if name not in own}
-    copy.version, copy.task = version, _task
+    copy.version, copy.stage = version, _stage
 
 
 def _outline(cls: type) -> int:

@@ -76,6 +76,7 @@ class SharedFunction(Generic[T]):
         """
         try:
             loaded = self._load()
+            script_classes.begin_task()
             main = sys.modules["__main__"]
             with replaced({(main, name): value for name, value in loaded.definitions.items()}):
                 yield loaded.settle()

@@ -94,7 +94,9 @@ def _answer(body: Any, allow_plain: bool) -> bytes | Parcel:
     """A plain result's pickle, or else a parcel of (True, result) or (False, Failure)."""
     worker = os.getpid()
     try:
-        result = _run(*_load(body))
+        call = _load(body)
+        script_classes.begin_task()
+        result = _run(*call)
         return (allow_plain and _plain.dump_result(result)) or Parcel.of(serialize((True, result)))
     except BaseException as error:
         return Parcel.of(serialize((False, Failure(error))))

@@ -53,6 +53,16 @@ def test_a_task_sees_the_class_as_at_submit_whatever_it_gets(store):
     """)
 
 
+def test_an_older_shared_function_does_not_set_back_the_class_of_the_task_that_calls_it():
+    run_main("""
+        shared = pyobjstore.share(lambda: Config.rate)
+        Config.rate = 2
+        with pyobjstore.Executor(1) as pool:
+            assert pool.submit(lambda: (shared(), Config.rate)).result() == (shared(), 2)
+            assert pool.submit(shared).result() == 1
+    """)
+
+
 def test_a_task_that_only_gets_an_instance_sees_its_class_as_at_put():
     run_main("""
         old = pyobjstore.put(Config())
