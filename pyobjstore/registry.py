@@ -84,7 +84,7 @@ class Registry:
                 )
             if timeout is not None and time.monotonic() - started >= timeout:
                 raise WaitTimeoutError(f"Nothing was registered as {name!r} within {timeout} s.")
-            time.sleep(_POLL_SECONDS)
+            self._names.wait_briefly(name)
         return ref
 
     def unregister(self, name: str) -> None:
@@ -120,6 +120,10 @@ class _StoreNames:
             return self._store.find(_STORE_PREFIX + name)
         except ObjectNotFoundError:
             return None
+
+    def wait_briefly(self, name: str) -> None:
+        with contextlib.suppress(WaitTimeoutError):
+            self._store.find(_STORE_PREFIX + name, _POLL_SECONDS)
 
     def remove(self, name: str) -> bool:
         if self.find(name) is None:
@@ -190,6 +194,9 @@ class _RedisNames:
             if ref.exists():
                 return ref
             stale = entry  # unless it was replaced just now
+
+    def wait_briefly(self, name: str) -> None:
+        time.sleep(_POLL_SECONDS)
 
     def remove(self, name: str) -> bool:
         old = self._swap(name, None)

@@ -40,6 +40,7 @@ _copies: weakref.WeakKeyDictionary[type, _Copy] = weakref.WeakKeyDictionary()
 _originals: weakref.WeakKeyDictionary[type, tuple[int | None, int]] = weakref.WeakKeyDictionary()
 _stage = 0  # counts the beginnings and ends of tasks
 _last_begin = _last_end = 0
+_last_update = -1
 
 
 def begin_task() -> None:
@@ -48,10 +49,12 @@ def begin_task() -> None:
     _stage = _last_begin = _stage + 1
 
 
-def end_task() -> None:
-    """For workers: what has been done to the classes so far must not reach the next task."""
+def end_task() -> bool:
+    """For workers: what was done to the classes must not reach the next task. Says whether any came."""
     global _stage, _last_end
+    any_came = _last_update >= _last_end
     _stage = _last_end = _stage + 1
+    return any_came
 
 
 def adopt_all() -> None:
@@ -97,6 +100,7 @@ def update(
     cls: type, set_state: Callable[..., object], state: Any, version: int, insist: bool = False
 ) -> None:
     """Apply as much of a snapshot as the rules allow. `insist` is for a shared function's."""
+    global _last_update
     attributes, slots = state
     copy = _copies.get(cls)
     if copy is None:  # an original, or a copy that another framework made and keeps up to date
@@ -114,7 +118,8 @@ def update(
         type.__delattr__(cls, name)
     set_state(cls, ({name: value for name, value in attributes.items() if name not in own}, slots))
     copy.installed = {name: id(value) for name, value in vars(cls).items() if name not in own}
-    copy.version, copy.stage = version, _stage
+    copy.version = version
+    copy.stage = _last_update = _stage
 
 
 def _outline(cls: type) -> int:

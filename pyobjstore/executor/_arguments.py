@@ -1,13 +1,17 @@
 """Captures a call at submit, storing each large part of it once however many tasks use it.
 
-A call is one pickle, so that objects which its arguments share stay shared. Large arrays, wherever they
+A small call of plain values takes the short cut in _plain.py.
+
+Any other is one pickle, so that objects which its arguments share stay shared. Large arrays, wherever they
 are, are taken out of it. If it is large all the same, so are the large arguments that share nothing with
 the others. Each such part is compared, byte for byte, with the copy that an unfinished task already has.
 """
 
 from __future__ import annotations
 
+import contextlib
 import enum
+import itertools
 import operator
 import pickle
 import sys
@@ -19,17 +23,19 @@ from typing import Any
 
 import numpy as np
 
-from pyobjstore import Pickler, Ref, Serialized, put, serialize
+from pyobjstore import Error, Pickler, Ref, Serialized, put, serialize
 from pyobjstore.executor import _plain, _task
 from pyobjstore.executor._fingerprint import fingerprint, goes_by_value
-from pyobjstore.workers import INLINE_BYTES, PACKET_BYTES, Parcel
+from pyobjstore.executor._queue import BODY_BYTES
+from pyobjstore.workers import INLINE_BYTES, Parcel
 
-_MAX_BODY_BYTES = PACKET_BYTES - 64
+_Call = tuple[Any, tuple[Any, ...], dict[str, Any]]
+
 _MAX_ARRAYS = 16  # each costs a mapping in the worker
 _SAMPLED_ITEMS = 64
 _MAX_FRAMES = 64
 _WITHOUT_IDENTITY = (
-    *(str, bytes, tuple, frozenset, enum.Enum, np.dtype, Ref),
+    *(str, bytes, tuple, frozenset, enum.Enum, np.dtype, np.ufunc, Ref),
     *(type, ModuleType, FunctionType, BuiltinFunctionType, CodeType),
 )
 
@@ -67,25 +73,29 @@ class Packer:
     def pack(self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> PackedCall:
         frame = self._frame_of(function) if type(function) is FunctionType else None
         call = (function, args, kwargs) if frame is None else (None, args, kwargs, frame)
-        if (plain := _plain.dump_call(call)) is not None:
-            self._wait_for_room(len(plain[0]))
-            return PackedCall(*plain)
+        try:
+            plain, is_large = _plain.dump_call(call), False
+        except _plain.TooLargeError:
+            plain, is_large = None, True
+        if plain is None:
+            return self._pack_in_frames((function, args, kwargs), frame, is_large=is_large)
+        self._wait_for_room(len(plain[0]))
+        return PackedCall(*plain)
+
+    def _pack_in_frames(self, call: _Call, frame: bytes | None, *, is_large: bool) -> PackedCall:
         packing = _Packing(self)
-        serialized = packing.serialize(call)
-        if frame is not None and packing.met_code:  # an argument may share the function's globals
-            serialized = packing.serialize((function, args, kwargs))
-        if serialized.nbytes > INLINE_BYTES:
-            parts = packing.take_out_large([function, *args, *kwargs.values()])
-            if parts is not None:
-                keywords = dict(zip(kwargs, parts[1 + len(args) :], strict=True))
-                serialized = packing.serialize((parts[0], tuple(parts[1 : 1 + len(args)]), keywords))
+        serialized = None if is_large else packing.serialize_call(call, frame)
+        if serialized is None or serialized.nbytes > INLINE_BYTES:
+            smaller = packing.take_out_large(call)
+            if smaller is not None or serialized is None:
+                serialized = packing.serialize(smaller or call)
         if serialized.nbytes > INLINE_BYTES:
             parcel = packing.store(serialized, "call").parcel
         else:
             self._wait_for_room(serialized.nbytes)
             parcel = Parcel.of(serialized)
         body, refs = pickle.dumps(list(parcel.spell())), parcel.held()
-        if len(body) > _MAX_BODY_BYTES:  # hundreds of tokens
+        if len(body) > BODY_BYTES:  # thousands of tokens
             refs = [put(parcel.spell()), *refs]
             body = pickle.dumps(refs[0].token)
         return PackedCall(body, refs, packing.copies)
@@ -126,11 +136,22 @@ class _Packing:
         self._packer = packer
         self._arrays: dict[int, tuple[Any, Copy]] = {}
         self.copies: list[Copy] = []
-        self.met_code = False  # a function that goes by value
+        self.refuses_code = False  # that is, functions that go by value
         self.memo: Any = None  # of the latest pickler
 
     def serialize(self, value: Any) -> Serialized:
         return serialize(value, pickler=self._make_pickler)
+
+    def serialize_call(self, call: _Call, frame: bytes | None) -> Serialized:
+        """`frame` stands in for the function, unless an argument has code that may share its globals."""
+        if frame is not None:
+            self.refuses_code = True
+            try:
+                with contextlib.suppress(_MetCodeError):
+                    return self.serialize((None, *call[1:], frame))
+            finally:
+                self.refuses_code = False
+        return self.serialize(call)
 
     def _make_pickler(self, *args: Any) -> Pickler:
         pickler = _CallPickler(*args)
@@ -157,28 +178,39 @@ class _Packing:
         self._arrays[id(array)] = array, copy
         return copy
 
-    def take_out_large(self, parts: list[Any]) -> list[Any] | None:
-        """The parts, with a Copy for each large one that stands alone, or None if there is none."""
-        candidates = []
-        users: Counter[int] = Counter()
-        for index, part in enumerate(parts):
-            if part is None or type(part) in (bool, int, float):
-                continue
-            serialized = self.serialize(part)
-            # The objects are kept, so that their ids are not reused.
-            contents = {key: obj for key, (_, obj) in self.memo.copy().items() if _has_identity(obj)}
-            users.update(contents.keys())
-            candidates.append((index, serialized, contents))
-        result = None
-        for index, serialized, contents in candidates:
-            if serialized.nbytes > INLINE_BYTES and all(users[key] == 1 for key in contents):
-                result = result or list(parts)
-                result[index] = self.store(serialized, id(parts[index]))
-        return result
+    def take_out_large(self, call: _Call) -> _Call | None:
+        """The call, with a Copy for each large part that stands alone, or None if there is none."""
+        function, args, kwargs = call
+        parts = [function, *args, *kwargs.values()]
+        candidates = [
+            (index, self.serialize(part), self.memo)
+            for index, part in enumerate(parts)
+            if index == 0 or type(part) not in (type(None), bool, int, float)
+        ]
+        # The memos keep their objects, so no id is reused. The largest is read only if it could matter.
+        candidates.sort(key=lambda candidate: candidate[1].nbytes)
+        contents = [_identities(memo) for _, _, memo in candidates[:-1]]
+        contents.append(_identities(candidates[-1][2]) if any(contents) else [])
+        users = Counter(itertools.chain(*contents))
+        is_changed = False
+        for (index, serialized, _), identities in zip(candidates, contents, strict=True):
+            if serialized.nbytes > INLINE_BYTES and all(users[key] == 1 for key in identities):
+                parts[index] = self.store(serialized, id(parts[index]))
+                is_changed = True
+        keywords = dict(zip(kwargs, parts[1 + len(args) :], strict=True))
+        return (parts[0], tuple(parts[1 : 1 + len(args)]), keywords) if is_changed else None
 
 
-def _has_identity(obj: object) -> bool:
-    return not isinstance(obj, _WITHOUT_IDENTITY) and obj is not _WORKERS_MAIN
+def _identities(memo: Any) -> list[int]:
+    return [
+        key
+        for key, (_, obj) in memo.copy().items()
+        if not isinstance(obj, _WITHOUT_IDENTITY) and obj is not _WORKERS_MAIN
+    ]
+
+
+class _MetCodeError(Error):
+    pass
 
 
 class _WorkersMain:
@@ -198,7 +230,8 @@ class _CallPickler(Pickler):
             return copy.__reduce__()
         reduction = super().reducer_override(obj)
         if kind is FunctionType and reduction is not NotImplemented:
-            self.packing.met_code = True
+            if self.packing.refuses_code:
+                raise _MetCodeError
             if obj.__globals__ is _task.main_globals():
                 make, args, state, _, _, set_state = reduction
                 return make, args, (set_state, state), None, None, _task.set_function_state

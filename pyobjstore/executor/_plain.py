@@ -14,7 +14,7 @@ import numpy as np
 
 from pyobjstore import Ref
 from pyobjstore.executor._fingerprint import goes_by_value
-from pyobjstore.workers import INLINE_BYTES
+from pyobjstore.executor._queue import BODY_BYTES
 
 _CODES = {type(np.dtype(code)): code for code in "?bBhHiIlLqQefdFD"}
 _NUMBERS = frozenset(np.dtype(code).type for code in _CODES.values())
@@ -22,6 +22,10 @@ _NUMBERS = frozenset(np.dtype(code).type for code in _CODES.values())
 
 class _NotPlainError(Exception):
     pass
+
+
+class TooLargeError(Exception):
+    """Its pickle is too long for the queue."""
 
 
 def _refuse(_: object) -> None:
@@ -32,10 +36,9 @@ class _Stream:
     data = b""
 
     def write(self, data: Any) -> None:
-        # The pickler writes only once, unless the value is large.
-        if self.data or len(data) > INLINE_BYTES:
-            raise _NotPlainError
-        self.data = data
+        if len(self.data) + len(data) > BODY_BYTES:
+            raise TooLargeError
+        self.data += data
 
 
 class _ResultPickler(pickle.Pickler):
@@ -45,7 +48,7 @@ class _ResultPickler(pickle.Pickler):
         if kind is np.ndarray:
             dtype = obj.dtype
             is_numeric = type(dtype) in _CODES and dtype.isnative and dtype.metadata is None
-            if is_numeric and 0 < obj.nbytes <= INLINE_BYTES and obj.flags.c_contiguous:
+            if is_numeric and 0 < obj.nbytes <= BODY_BYTES and obj.flags.c_contiguous:
                 return np.ndarray, (obj.shape, _CODES[type(dtype)], bytearray(obj.data))
         elif kind is type and (obj is np.ndarray or obj in _NUMBERS):
             return NotImplemented
@@ -84,12 +87,17 @@ def dump_result(result: Any) -> bytes | None:
 
 
 def dump_call(call: Any) -> tuple[bytes, list[Ref[Any]]] | None:
-    """A call may also have importable functions, and Refs. These go as tokens, so the caller keeps them."""
+    """A call may also have importable functions, and Refs. These go as tokens, so the caller keeps them.
+
+    Raises TooLargeError, which spares the caller finding that out again.
+    """
     stream = _Stream()
     pickler = _CallPickler(stream, 5, buffer_callback=_refuse)
     pickler.refs = []
     try:
         pickler.dump(call)
+    except TooLargeError:
+        raise
     except Exception:
         return None
     return stream.data, pickler.refs

@@ -20,10 +20,13 @@ import socket
 import sys
 import time
 
-from pyobjstore.workers import PACKET_BYTES, adopt_socket, socket_pair
+from pyobjstore.workers import adopt_socket, socket_pair
 
-_AHEAD = 256  # about as many packets as a socket holds
+BODY_BYTES = 120 * 1024  # up to here, copies through a socket cost less than an object in the store
+_AHEAD = 256  # tasks beyond one for each worker
 _NUMBER_BYTES = 8
+_PACKET_BYTES = _NUMBER_BYTES + BODY_BYTES
+_SOCKET_BYTES = 1 << 20  # if the kernel allows
 _CELL_BYTES = 64  # a cache line, and more than a sem_t
 _NO_WAIT = int(socket.MSG_DONTWAIT | socket.MSG_NOSIGNAL)
 _PEEK = _NO_WAIT | int(socket.MSG_PEEK)
@@ -60,6 +63,8 @@ class TaskQueue(_Cells):
     def __init__(self, seats: int) -> None:
         with contextlib.ExitStack() as stack:
             self._socket, far_end = map(stack.enter_context, socket_pair())
+            for end in (self._socket, far_end):
+                end.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _SOCKET_BYTES)
             memory = os.memfd_create("pyobjstore-executor")
             stack.callback(os.close, memory)
             os.ftruncate(memory, (2 * seats + _AHEAD) * _CELL_BYTES)
@@ -71,7 +76,7 @@ class TaskQueue(_Cells):
             _libc.sem_init(ticket, 1, 0)
         self._free = list(range(self._count, 2 * self._count))  # an unused seat holds 0
         self._issued: set[int] = set()
-        self._buffer = ctypes.create_string_buffer(PACKET_BYTES)
+        self._buffer = ctypes.create_string_buffer(_PACKET_BYTES)
         self._packet = memoryview(self._buffer).cast("B")
         self._number = self._packet[:_NUMBER_BYTES].cast("Q")
 
@@ -112,7 +117,7 @@ class TaskQueue(_Cells):
 
     def read(self, *, peek: bool = False) -> tuple[int, memoryview] | None:
         """The next reply's number, and its body, which is valid until the next read."""
-        size = _recv(self._descriptor, self._buffer, PACKET_BYTES, _PEEK if peek else _NO_WAIT)
+        size = _recv(self._descriptor, self._buffer, _PACKET_BYTES, _PEEK if peek else _NO_WAIT)
         return (self._number[0], self._packet[_NUMBER_BYTES:size]) if size > 0 else None
 
     def dismiss_workers(self) -> None:
@@ -132,7 +137,7 @@ class WorkerEnd(_Cells):
         self._socket = adopt_socket(descriptors[0])
         self._number = self._seat(seat)
         self._number[0] = 0  # a read that had to fault this page in could be cut short by a kill
-        self._body = memoryview(bytearray(PACKET_BYTES))
+        self._body = memoryview(bytearray(BODY_BYTES))
         self._poller = select.poll()
         self._poller.register(self._socket, select.POLLIN)
 

@@ -6,14 +6,15 @@ so that they see what the initializer set. Other globals are as they were when t
 
 from __future__ import annotations
 
+import gc
 import importlib
-import itertools
 import os
 import pickle
 import sys
+import time
 from collections.abc import Callable
 from types import FunctionType
-from typing import Any
+from typing import Any, NamedTuple
 
 from pyobjstore import Ref, script_classes, serialize
 from pyobjstore.executor import _plain
@@ -27,7 +28,15 @@ _IDLE_SECONDS = 0.02
 
 _initialized: set[str] = set()
 _mappings = Mappings()
-_last_function: tuple[bytes, Any, dict[str, Any]] = b"", None, {}  # its frame, itself, and its globals
+
+
+class _Reusable(NamedTuple):
+    frame: bytes
+    functions: list[Any]  # the task's own, and then its helpers
+    variables: dict[str, Any]
+
+
+_last = _Reusable(b"", [], {})
 
 
 def main_globals() -> dict[str, Any]:
@@ -71,11 +80,12 @@ def serve(channel: Channel, initializer: bytes, seats: int, seat: int, max_tasks
     channel.send_parcel(_NOTHING, READY)
     _initialized.update(namespace.keys() - built_in)
     script_classes.adopt_all()
+    script_classes.end_task()
     lasting = built_in | _initialized
     used_channel = False
-    for _ in itertools.islice(itertools.repeat(None), max_tasks):
-        while (body := queue.take(_IDLE_SECONDS if _mappings.end_task() else None)) is None:
-            pass  # a second end_task lets go of the mappings
+    idler = _Idler(queue)
+    for _ in range(max_tasks or sys.maxsize):
+        body = idler.next_task()
         # A plain reply must not overtake one that is still in the channel.
         reply = _answer(body, allow_plain=not (used_channel and channel.has_unread()))
         used_channel = isinstance(reply, Parcel)
@@ -84,10 +94,31 @@ def serve(channel: Channel, initializer: bytes, seats: int, seat: int, max_tasks
         else:
             queue.reply(reply)
         del reply
-        script_classes.end_task()
+        idler.has_garbage |= script_classes.end_task()
         for name in namespace.keys() - lasting:  # they may pin large objects
             del namespace[name]
     channel.send_parcel(_NOTHING, RETIRED)
+
+
+class _Idler:
+    """Lets go of what earlier tasks left in the store, once no task has come for a moment."""
+
+    def __init__(self, queue: WorkerEnd) -> None:
+        self._queue = queue
+        self._patience = _IDLE_SECONDS
+        self.has_garbage = False  # only a collection frees a class, and its attributes may be large
+
+    def next_task(self) -> memoryview | None:
+        if _mappings.end_task() or self.has_garbage:
+            if (body := self._queue.take(self._patience)) is not None:
+                return body
+            _mappings.end_task()
+            if self.has_garbage:
+                started = time.monotonic()
+                gc.collect()
+                self._patience = max(_IDLE_SECONDS, 20 * (time.monotonic() - started))
+                self.has_garbage = False
+        return self._queue.take()
 
 
 def _answer(body: Any, allow_plain: bool) -> bytes | Parcel:
@@ -124,17 +155,18 @@ def _run(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any], frame: by
 
 def _function_in(frame: bytes) -> Any:
     """A script's plain function can be used again once its globals, which are all immutable, are set anew."""
-    global _last_function
+    global _last
     namespace = main_globals()
-    if frame == _last_function[0] and _initialized.isdisjoint(_last_function[2]):
-        namespace.update(_last_function[2])
-        return _last_function[1]
+    is_intact = frame == _last.frame and not any(map(vars, _last.functions))  # a task may set attributes
+    if is_intact and _initialized.isdisjoint(_last.variables):
+        namespace.update(_last.variables)
+        return _last.functions[0]
     before = dict(namespace)
     function = open_parcel(frame, [])
     variables = {name: value for name, value in namespace.items() if name not in before}
     functions = [function, *(value for value in variables.values() if isinstance(value, FunctionType))]
     if all(each.__globals__ is namespace and not each.__closure__ for each in functions):
-        _last_function = frame, function, variables
+        _last = _Reusable(frame, functions, variables)
     return function
 
 

@@ -25,11 +25,14 @@ Launcher(preload=(), threads=1, learn_imports=False)
     .close()                                                   kills its workers and their descendants
 Worker
     .pid  .exitcode  .fileno()  .send(message)  .receive()  .poll(timeout=0)
+    .send_descriptors(list)    for Channel.receive_descriptors
     .dismiss()    asks it to exit, without waiting; receive() then raises, with .exitcode 0
     .close(timeout=5)    dismisses it, waits, then kills      .kill()    kills it and its descendants
     After WorkerDiedError, fileno() stays valid until close() or kill(): unregister it first.
 Channel (in the worker; send is safe from any thread)
-    .send(message)  .receive() (EOFError once dismissed)  .poll(timeout=0)  iteration
+    .send(message)  .receive() (EOFError once dismissed)  .poll(timeout=0)  .has_unread()  iteration
+Parcel.of(serialize(value))
+    A message that is captured and not yet opened, for Channel.send_parcel and Worker.receive_parcel.
 Failure(error)
     An exception that always survives the journey: .text is its traceback, .exception() rebuilds it.
 limit_threads(count)
@@ -45,14 +48,13 @@ Workers are in sessions of their own, so the terminal's Ctrl-C does not reach th
 all their descendants, when the parent does. A launcher that was killed is replaced by the next start().
 """
 
-from pyobjstore.workers._channel import INLINE_BYTES, PACKET_BYTES, Channel, Parcel, adopt_socket, socket_pair
+from pyobjstore.workers._channel import INLINE_BYTES, Channel, Parcel, adopt_socket, socket_pair
 from pyobjstore.workers._environment import default_threads, is_library, is_library_path, limit_threads
 from pyobjstore.workers._failure import Failure, RemoteError, RemoteTraceback
 from pyobjstore.workers._parent import Launcher, Worker
 
 __all__ = [
     "INLINE_BYTES",
-    "PACKET_BYTES",
     "Channel",
     "Failure",
     "Launcher",

@@ -24,7 +24,7 @@ from typing import Any, NamedTuple
 from pyobjstore import Ref, Serialized, deserialize, job_store, put, serialize
 
 INLINE_BYTES = 48 * 1024
-PACKET_BYTES = 64 * 1024
+_PACKET_BYTES = 64 * 1024
 _RECHECK_SECONDS = 0.002
 _MAX_DESCRIPTORS = 16
 
@@ -116,7 +116,7 @@ class Link:
         held = parcel.held()
         body = parcel.spell()
         packet = marshal.dumps((self._received, note, body))
-        if len(packet) > PACKET_BYTES:
+        if len(packet) > _PACKET_BYTES:
             overflow = put((note, body))
             held = [overflow, *held]
             packet = marshal.dumps((self._received, None, overflow.token))
@@ -132,10 +132,10 @@ class Link:
     def read(self) -> tuple[Parcel | None, Any, bool]:
         """The next packet's message, its note, and whether its sender holds objects for it."""
         try:
-            packet = self.socket.recv(PACKET_BYTES)
+            packet = self.socket.recv(_PACKET_BYTES)
         except ConnectionResetError:
             # A peer that left packets unread is reported once, ahead of those that it had sent.
-            packet = self.socket.recv(PACKET_BYTES)
+            packet = self.socket.recv(_PACKET_BYTES)
         if not packet:
             raise EOFError("the other end of this worker's channel has closed it")
         received, note, body = marshal.loads(packet)

@@ -56,7 +56,7 @@ def test_nested_and_returned_refs_stay_refs_and_need_no_keeper(pool, gate, ledge
 
 
 def test_a_ref_of_another_store_is_not_copied(pool, store, gate, ledger):
-    task = pool.submit(lambda data, _: gate.wait(data.sum()), store.put(big()), bytes(100_000))
+    task = pool.submit(lambda data, _: gate.wait(data.sum()), store.put(big()), bytes(200_000))
     assert ledger.nbytes() < MIB / 2
     gate.open()
     assert task.result() == (big().sum(),)

@@ -1,6 +1,7 @@
 """Tasks are sent ahead to a queue that all workers share. No guarantee may suffer for it."""
 
 import concurrent.futures as futures
+import copy
 import os
 import random
 import signal
@@ -48,13 +49,13 @@ def test_large_calls_reach_every_idle_worker(tmp_path):
         eventually(lambda: len(recorded(tmp_path / "log")) == 10, timeout=60)
 
     with Executor(10) as pool:
-        assert not any(pool.map(meet, range(10), [bytes(45_000)] * 10))
+        assert not any(pool.map(meet, range(10), [bytes(120_000)] * 10))
 
 
 def test_one_worker_runs_and_finishes_tasks_in_order_around_cancelled_ones(gate, tmp_path):
     def work(number):
         record(tmp_path / "log", number)
-        return [number, range(number), np.zeros(10_000)][number % 7 % 3] if number % 5 else 1 / 0
+        return [number, range(number), np.zeros(20_000)][number % 7 % 3] if number % 5 else 1 / 0
 
     finished = []
     with Executor(1) as pool:
@@ -192,6 +193,12 @@ def test_a_forked_child_cannot_cancel_its_parents_task(gate):
 def test_a_call_with_thousands_of_refs_arrives(pool):
     refs = [pyobjstore.put(number) for number in range(3000)]
     assert pool.submit(lambda refs: sum(pyobjstore.get(refs)), refs).result() == sum(range(3000))
+
+
+@pytest.mark.parametrize("make", [bytes, bytearray, "x".__mul__, lambda size: np.ones(size, "u1")])
+def test_every_size_around_the_largest_packet_goes_both_ways(pool, make):
+    for size in range(120 * 1024 - 400, 120 * 1024 + 20, 3):
+        assert len(pool.submit(copy.copy, make(size)).result()) == size
 
 
 ARRAYS = [

@@ -88,6 +88,30 @@ def test_what_a_task_does_to_a_class_does_not_reach_the_next():
     """)
 
 
+def test_what_a_task_sets_on_a_function_does_not_reach_the_next():
+    run_script("""
+        import pyobjstore
+
+        def count():
+            count.calls = getattr(count, "calls", 0) + 1
+            return count.calls
+
+        with pyobjstore.Executor(1) as pool:
+            assert [pool.submit(count).result() for _ in range(3)] == [1, 1, 1]
+    """)
+
+
+def test_an_idle_worker_lets_go_of_a_large_class_attribute():
+    run_main("""
+        import numpy, time
+        Config.table = numpy.ones(2**18)
+        with pyobjstore.Executor(1) as pool:
+            assert pool.submit(lambda: Config.table.sum()).result() == 2**18
+            while pyobjstore.stats().objects:
+                time.sleep(0.01)
+    """)
+
+
 def test_what_a_trial_does_to_a_class_does_not_reach_the_next(tmp_path):
     run_main(f"""
         from pyobjstore import trials
