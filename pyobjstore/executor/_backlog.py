@@ -24,6 +24,7 @@ Outcome = tuple["Task", bool, Any]  # whether it succeeded, and its result or ex
 
 # Later than this, it makes no difference which thread reads a reply.
 _WATCH_SECONDS = 0.01
+_EPOLLEXCLUSIVE = 1 << 28  # conda's builds of Python lack the name
 
 
 class Task(Future[Any]):
@@ -107,7 +108,7 @@ class Backlog:
             # Bells are never read: each ring is an edge. A reply wakes only the first of these that waits.
             for poller, bell in ((self._watcher, self._watcher_bell), (self.events, self._bell)):
                 poller.register(bell, select.EPOLLIN | select.EPOLLET)
-                poller.register(self.queue, select.EPOLLIN | select.EPOLLEXCLUSIVE)
+                poller.register(self.queue, select.EPOLLIN | _EPOLLEXCLUSIVE)
             self.events.register(self._outlet, select.EPOLLONESHOT)
             self._opened = stack.pop_all()
 

@@ -28,6 +28,7 @@ _NUMBER_BYTES = 8
 _PACKET_BYTES = _NUMBER_BYTES + BODY_BYTES
 _SOCKET_BYTES = 1 << 20  # if the kernel allows
 _CELL_BYTES = 64  # a cache line, and more than a sem_t
+_MFD_CLOEXEC = 1
 _NO_WAIT = int(socket.MSG_DONTWAIT | socket.MSG_NOSIGNAL)
 _PEEK = _NO_WAIT | int(socket.MSG_PEEK)
 
@@ -35,6 +36,10 @@ _PEEK = _NO_WAIT | int(socket.MSG_PEEK)
 _libc = ctypes.PyDLL(None, use_errno=True)
 _post, _try_wait, _send, _recv = _libc.sem_post, _libc.sem_trywait, _libc.send, _libc.recv
 _send.argtypes = _recv.argtypes = ctypes.c_int, ctypes.c_char_p, ctypes.c_size_t, ctypes.c_int
+
+
+def _last_error() -> OSError:
+    return OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
 
 
 class _Cells:
@@ -65,7 +70,9 @@ class TaskQueue(_Cells):
             self._socket, far_end = map(stack.enter_context, socket_pair())
             for end in (self._socket, far_end):
                 end.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _SOCKET_BYTES)
-            memory = os.memfd_create("pyobjstore-executor")
+            # Not os.memfd_create, which conda's builds of Python lack.
+            if (memory := _libc.memfd_create(b"pyobjstore-executor", _MFD_CLOEXEC)) < 0:
+                raise _last_error()
             stack.callback(os.close, memory)
             os.ftruncate(memory, (2 * seats + _AHEAD) * _CELL_BYTES)
             super().__init__(memory, seats)
@@ -111,8 +118,8 @@ class TaskQueue(_Cells):
         packet = number.to_bytes(_NUMBER_BYTES, sys.byteorder) + body
         if _send(self._descriptor, packet, len(packet), _NO_WAIT) > 0:
             return True
-        if (code := ctypes.get_errno()) != errno.EAGAIN:
-            raise OSError(code, os.strerror(code))
+        if ctypes.get_errno() != errno.EAGAIN:
+            raise _last_error()
         return False
 
     def read(self, *, peek: bool = False) -> tuple[int, memoryview] | None:

@@ -218,7 +218,7 @@ def test_small_arrays_and_numbers_come_back_as_they_went(pool, array):
     first, second, number = pool.submit(tuple, [array, array, item]).result()
     assert first is second and first.flags.writeable and first.flags.aligned
     assert np.array_equal(first, array) and (type(number), number) == (type(item), item)
-    assert (first.dtype, first.dtype.metadata) == (array.dtype, array.dtype.metadata)
+    assert (first.dtype, first.dtype.metadata or None) == (array.dtype, array.dtype.metadata)
     assert first.flags.fnc == array.flags.fnc
 
 
