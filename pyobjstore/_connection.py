@@ -72,6 +72,7 @@ class Connection:
         opened = ffi.new("pos_store **")
         call(lib.pos_open, fd, _process_limits(), opened)
         self.handle = opened[0]
+        self.release = functools.partial(lib.pos_release, self.handle)
         self.claim = _spill_folders.Claim(self.spill_folder, self.store_id, outlives_processes=bool(name))
         self._leaver = finalized_last(_Leaver(self.handle, self.claim))
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Callable
 from itertools import starmap
+from types import MethodType
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 import numpy as np
@@ -29,13 +30,16 @@ _buffer = ffi.buffer
 _map = lib.pos_map
 _read = lib.pos_read
 _ndarray = np.ndarray
+_NOTHING = object  # a C call without effect
 
 
 class Ref(_frames.Handle, Generic[T_co]):
     """A handle to a stored object. The object lives while a Ref to it exists anywhere."""
 
-    # Only a Ref to a copy from another machine has `_original`.
+    # `__del__` is a slot that holds a C call: a finalizer written in Python would swallow a Ctrl-C,
+    # and lose the hold. Only a Ref to a copy from another machine has `_original`.
     __slots__ = (
+        "__del__",
         "__weakref__",
         "_connection",
         "_id",
@@ -45,25 +49,14 @@ class Ref(_frames.Handle, Generic[T_co]):
         "nbytes",
     )
 
-    def __init__(
-        self,
-        connection: Connection | None,
-        object_id: int,
-        nbytes: int,
-        layout: _frames.ArrayLayout | None = None,
-    ) -> None:
-        """Takes over a hold. Without a connection there is none, and `_unresolved` names the object."""
+    def __init__(self, connection: Connection | None, object_id: int, nbytes: int) -> None:
+        """Holds nothing until `_take`. Without a connection, `_unresolved` names the object."""
         self._connection = connection
         self._id = object_id
-        self._layout = layout
+        self._layout: _frames.ArrayLayout | None = None
+        self.__del__: Callable[[], object] = _NOTHING
         self.nbytes = nbytes
         """The size of the stored object."""
-
-    def __del__(self, release: Callable[[Any, int], None] = lib.pos_release) -> None:
-        try:  # noqa: SIM105
-            release(self._connection.handle, self._id)  # type: ignore[union-attr]
-        except AttributeError:  # it holds nothing, or Ctrl-C came before it was set up
-            pass
 
     def get(self, *, readonly: bool = False, shared: bool = False, device: Any = None) -> T_co:
         """The value, as the caller's own. With `shared`, a mutable array on the store's own pages."""
@@ -150,10 +143,15 @@ class Ref(_frames.Handle, Generic[T_co]):
 
     def _take(self, function: Callable[..., int], *args: object) -> int:
         """Makes a C call that returns a hold, and owns the result."""
+        release = self._connection.release  # type: ignore[union-attr]
         # After a plain call Python could raise KeyboardInterrupt before it assigned, and lose the hold.
         (self._id,) = starmap(function, (args,))
-        # Now it should: any call lets it, and the next might be this Ref's finalizer, where it is ignored.
-        return int(self._id)
+        try:
+            self.__del__ = MethodType(release, self._id)
+        except BaseException:  # Ctrl-C, between that call and the assignment
+            self.__del__ = MethodType(release, self._id)
+            raise
+        return self._id
 
     def _describe(self) -> Any:
         info = ffi.new("pos_object_info *")
@@ -200,7 +198,8 @@ class Ref(_frames.Handle, Generic[T_co]):
         # No call between the test and the assignments, so of two racing threads only one gives its hold.
         if self._connection is None:
             self._id = held._id
-            self._connection, held._connection = held._connection, None
+            self._connection = held._connection
+            self.__del__, held.__del__ = held.__del__, _NOTHING
 
     def _key(self) -> tuple[str, int]:
         """Where the object is now."""

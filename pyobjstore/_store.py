@@ -7,7 +7,7 @@ import threading
 import time
 from collections.abc import Callable, Iterable, Sequence
 from itertools import starmap
-from operator import index
+from types import MethodType
 from typing import TYPE_CHECKING, Any, TypeVar, overload
 
 import numpy as np
@@ -106,7 +106,12 @@ class Store:
         ref: Ref[T] = _new(Ref)
         ref._connection, ref._layout, ref.nbytes = connection, layout, nbytes
         (ref._id,) = starmap(function, (arguments,))
-        if index(ref._id) < 0:
+        try:
+            ref.__del__ = MethodType(connection.release, ref._id)
+        except BaseException:
+            ref.__del__ = MethodType(connection.release, ref._id)
+            raise
+        if ref._id < 0:
             retry(ref._id, ref._take, function, *arguments)
         return ref
 

@@ -173,3 +173,23 @@ def test_a_ref_in_a_cycle_is_freed_by_the_collector(store):
     del cycle
     gc.collect()
     assert store.stats().objects == 0
+
+
+def test_a_ctrl_c_that_is_pending_when_a_ref_and_its_value_are_dropped_is_raised_and_leaks_nothing():
+    run_script("""
+        import _thread, numpy as np, pyobjstore
+        class Pending:
+            __getitem__ = staticmethod(_thread.interrupt_main)  # unlike a call, indexing runs no handler
+        pending, ref = Pending(), pyobjstore.put(np.ones(1_000_000))
+        value = ref.get()
+        try:
+            pending[2]
+            del ref, value
+            for _ in range(2):
+                pass
+        except KeyboardInterrupt:
+            ref = value = None
+        else:
+            raise AssertionError("Ctrl-C was lost")
+        assert pyobjstore.stats().used_bytes == 0
+    """)

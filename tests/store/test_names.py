@@ -150,30 +150,27 @@ def test_a_loader_that_asks_for_itself_is_told_so(store):
     assert store.get_or_put("x", int).get() == 0
 
 
-def test_ctrl_c_at_any_moment_leaves_no_object_and_no_claim():
-    run_script("""
-        import pickle, signal, numpy as np, pyobjstore
-        array = np.ones(1 << 20)
+@pytest.mark.parametrize("length", [1, 1 << 16])
+def test_ctrl_c_at_any_moment_leaves_no_object_and_no_claim(length):
+    run_script(f"""
+        import gc, signal, numpy as np, pyobjstore
+        array = np.ones({length})
+        pyobjstore.put([pyobjstore.put(array), array]).get()  # an interrupted import is Python's affair
         pyobjstore.put(0, "named")
-        in_finalizers = []
-        def interrupt(signal_number, frame):
-            # Python ignores an exception inside a finalizer, and with it the rest of that finalizer.
-            if frame.f_code.co_name not in ("__del__", "close", "<lambda>", "interrupt"):
-                raise KeyboardInterrupt
-            in_finalizers.append(frame.f_code.co_name)
-            signal.setitimer(signal.ITIMER_REAL, 1e-3)
-        signal.signal(signal.SIGALRM, interrupt)
-        for round in range(100):
+        signal.signal(signal.SIGALRM, signal.default_int_handler)
+        for round in range(1000):
             try:
-                signal.setitimer(signal.ITIMER_REAL, 1e-3 + round * 1e-5)
-                while True:
-                    pyobjstore.put(array)
+                signal.setitimer(signal.ITIMER_REAL, 1e-4 + round * 3e-7)
+                while True:  # for ever, if the signal is lost
+                    pyobjstore.put(array).get()
+                    pyobjstore.put([pyobjstore.put("plain"), array]).get()
                     pyobjstore.get_or_put("named", int, round)
             except KeyboardInterrupt:
                 pass
         pyobjstore.get_or_put("named", int, "last", timeout=5)
-        assert len(in_finalizers) < 100, "a signal during a put must be raised by that put"
-        assert pyobjstore.stats().objects == 1, pyobjstore.job_store().objects()
+        pyobjstore.delete("named")
+        gc.collect()
+        assert pyobjstore.stats().used_bytes == 0, pyobjstore.job_store().objects()
     """)
 
 
