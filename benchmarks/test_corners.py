@@ -1,16 +1,18 @@
-"""No slow corner: each case of corner_cases.py at its usual size, at ten times that, under contention and
+"""No slow corner: each case of corners/ at its usual size, at ten times that, under contention and
 with huge pages refused. `python -m benchmarks.test_corners` prints the saved rows as one line a case.
 """
 
 import contextlib
 import ctypes
+import itertools
 import multiprocessing
 
 import pytest
 
 import pyobjstore
 from benchmarks import report
-from benchmarks.corner_cases import CASES, MEDIUM, SMALL
+from benchmarks.corners import CASES
+from benchmarks.corners.case import MEDIUM, SMALL
 from benchmarks.measure import local_ray, random_array, stopwatch, timed_loop
 from benchmarks.rows import Result
 
@@ -43,10 +45,14 @@ def contention():
         rival.join()
 
 
-def samples_of(call):
-    if stopwatch(call)[0] > 0.1 and (seconds := stopwatch(call)[0]) > 0.1:
-        return [seconds]
-    return timed_loop(call, rounds=5, seconds=0.008)
+def samples_of(calls):
+    """The calls take turns, so that the machine's drift falls on all alike."""
+    if len(calls) == 1 and stopwatch(calls[0])[0] > 0.1 and (seconds := stopwatch(calls[0])[0]) > 0.1:
+        return [[seconds]]
+    for call in calls * 3:  # LMDB's memory is warm only from its fourth put
+        call()
+    turns = [[timed_loop(call, rounds=2, seconds=0.006) for call in calls] for _ in range(3)]
+    return [list(itertools.chain(*rounds)) for rounds in zip(*turns, strict=True)]
 
 
 def time_cases(interface, condition):
@@ -59,12 +65,8 @@ def time_cases(interface, condition):
     ):
         for case in (case for case in CASES if case.interface == interface):
             with case.prepare(case.size * (10 if condition == "ten times" else 1)) as calls:
-                ours, peer = calls if case.peer else (calls, None)
-                figures[case.name] = {"ours": samples_of(ours)}
-                if peer and condition in CONDITIONS[:2]:
-                    for _ in range(2):  # LMDB's memory is warm only from its fourth put
-                        peer()
-                    figures[case.name]["peer"] = samples_of(peer)
+                samples = samples_of(calls if case.peer else (calls,))
+                figures[case.name] = dict(zip(("ours", "peer"), samples, strict=False))
     return figures
 
 
@@ -75,44 +77,40 @@ def test_interface(bench, interface):
         bench.run("pyobjstore", time_cases, interface, condition, needs=needs) for condition in CONDITIONS
     ]
     for case in (case for case in CASES if case.interface == interface):
-        usual, larger, contended, refused = (run[case.name] for run in runs)
-        alone = usual["ours"].named("usual")
-        tenfold = Result("10x usual", alone.value and 10 * alone.value)
+        figures = dict(zip(CONDITIONS, (run[case.name] for run in runs), strict=True))
+        for condition, measured in figures.items():
+            peers = [measured["peer"].named(case.peer)] if case.peer else []
+            bench.row(row_name(case, condition), measured["ours"], peers, target=1 if peers else None)
+        usual = figures["usual"]["ours"].value
+        tenfold = Result("10x usual", usual and 10 * usual)
+        bench.row(row_name(case, "growth"), figures["ten times"]["ours"], [tenfold], target=GROWTH_TARGET)
 
-        def row(condition, figures, peers, target=None, case=case):
-            bench.row(f"{interface}: {case.name} ({condition})", figures["ours"], peers, target=target)
 
-        if case.peer:
-            row("usual", usual, [usual["peer"].named(case.peer)], 1)
-            row("ten times, beside the peer", larger, [larger["peer"].named(case.peer)], 1)
-        else:
-            row("usual", usual, [])
-        row("ten times", larger, [tenfold], GROWTH_TARGET)
-        row("contended", contended, [alone])
-        row("no huge pages", refused, [alone])
+def row_name(case, condition):
+    return f"{case.interface}: {case.name} ({condition})"
+
+
+def cell(row, growth):
+    if row is None or row.ours is None:
+        return "not run"
+    text = report.quantity(row.ours, "s")
+    if growth and growth.verdict == "MISSED":
+        text += " ↑"
+    if not row.ratio:
+        return text
+    ratio = f"{row.ratio:.0f}x" if row.ratio >= 10 else f"{row.ratio:.{1 if row.ratio >= 1 else 2}f}x"
+    return f"{text}, **{ratio}**" if row.verdict == "MISSED" else f"{text}, {ratio}"
 
 
 def as_markdown(rows):
-    by_name = {row.name: row for row in rows}
-    lines = [["Interface", "Call", *map(str.capitalize, CONDITIONS), "Peer", "Ratio, usual and ten times"]]
+    named = {row.name: row for row in rows}.get
+    lines = [["Interface", "Call", "Peer", *map(str.capitalize, CONDITIONS)]]
     lines.append(["---"] * len(lines[0]))
-    for case in CASES:
-
-        def cell(condition, text, case=case):
-            row = by_name.get(f"{case.interface}: {case.name} ({condition})")
-            if row is None or row.ours is None:
-                return "not run"
-            is_judged = (text is ratio) or condition == "ten times"
-            return f"**{text(row)}**" if is_judged and row.verdict == "MISSED" else text(row)
-
-        def ratio(row):
-            return f"{row.ratio:.2g}x" if row.ratio < 10 else f"{row.ratio:.0f}x"
-
-        times = [cell(condition, lambda row: report.quantity(row.ours, "s")) for condition in CONDITIONS]
-        ratios = [
-            cell(condition, ratio) for condition in ("usual", "ten times, beside the peer") if case.peer
-        ]
-        lines.append([case.interface, case.name, *times, case.peer or "", ", ".join(ratios)])
+    interfaces = list(dict.fromkeys(case.interface for case in CASES))
+    for case in sorted(CASES, key=lambda case: interfaces.index(case.interface)):
+        growth = {"ten times": named(row_name(case, "growth"))}
+        cells = [cell(named(row_name(case, condition)), growth.get(condition)) for condition in CONDITIONS]
+        lines.append([case.interface, case.name, case.peer or "", *cells])
     return "\n".join(f"| {' | '.join(line)} |" for line in lines)
 
 
