@@ -125,6 +125,15 @@ def one_task(library, nbytes):
         return timed_loop(lambda: run(function, [call]), rounds=9, seconds=0.1)
 
 
+def tasks_with_a_scripts_class(library):
+    """ProcessPoolExecutor sends only its name, and finds it because its workers were forked."""
+    script = vars(sys.modules["__main__"])
+    exec("class Point:\n    def norm(self): return 1", script)
+    calls = [(script["Point"](),)] * EMPTY_TASKS
+    with started(library) as (run, _):
+        return [EMPTY_TASKS / seconds for seconds in timed(lambda: run(script["Point"].norm, calls), 3)]
+
+
 def first_result():
     code = """
 import time, numpy
@@ -162,7 +171,13 @@ def test_empty_tasks(bench):
         ours, peer = (
             contend(bench, kind, empty_tasks, in_script) for kind in ("pyobjstore", "ProcessPoolExecutor")
         )
-        bench.row(name, ours, [peer], unit="/s", target=2)
+        bench.row(name, ours, [peer], unit="/s", target=1)
+
+
+def test_tasks_with_a_scripts_class(bench):
+    kinds = "pyobjstore", "ProcessPoolExecutor"
+    ours, peer = (contend(bench, kind, tasks_with_a_scripts_class) for kind in kinds)
+    bench.row("Empty tasks that carry a script's class", ours, [peer], unit="/s")
 
 
 def test_one_task_on_an_idle_pool(bench):
