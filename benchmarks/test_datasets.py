@@ -81,7 +81,7 @@ def measure_kind(group, label, library, in_new_process, with_plain):
         figures[f"temporary {size}"] = temporary_bytes(lambda value=value: put(value)) / size
         # In turns with a plain array, so that both meet the same state of the machine.
         rivals = {"put": value, "plain": random_array(size)} if with_plain else {"put": value}
-        for _ in range(51 if size == SMALL else 7 if with_plain else 3):
+        for _ in range(51 if size == SMALL else 21 if with_plain else 3):
             for name, each in rivals.items():
                 figures.setdefault(f"{name} {size}", []).append(stopwatch(put, each)[0])
         refs[size] = [put(value) for _ in range(OBJECTS_READ[size] + (size == SMALL))]
