@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from pathlib import Path
 
 TIME_LIMIT = "time limit"
-# A longer wait for a verdict is due to the disk, other trials or a busy driver, and is not the trial's time.
+# A report's longer wait is due to the disk, other trials or a busy driver, and is not the trial's time.
 _COUNTED_WAIT_SECONDS = 0.01
 
 
@@ -100,9 +100,9 @@ class Session:
             self.checkpoint, self.checkpoint_step = checkpoint, self.step
         if waits:
             verdict = self._receive()
-            self._clock_zero += max(0, time.monotonic() - sent_at - _COUNTED_WAIT_SECONDS)
             if verdict.stop and not last:
                 self.reason = ""
+        self._clock_zero += max(0, time.monotonic() - sent_at - _COUNTED_WAIT_SECONDS)
 
     def _reason_to_end(self, values: dict[str, Any]) -> str | None:
         for key, bound in self.recipe.stop.items():

@@ -13,8 +13,7 @@ import contextlib
 import os
 import select
 import sys
-import threading
-import traceback
+import time
 from typing import Any
 
 import ray
@@ -38,8 +37,8 @@ from pyobjstore.trials._messages import Ended, Ready, Start
 from pyobjstore.trials._worker import loop
 from pyobjstore.workers import Launcher, Worker
 
-_UNREAD_MAX = 1000
-_BATCH_SECONDS = 0.001  # a short trial's messages then travel together
+_BATCH_MESSAGES = 250
+_BATCH_SECONDS = 0.005  # a short trial's messages then travel together
 
 
 class Seat:
@@ -54,28 +53,30 @@ class Seat:
         self._worker_number = 0
         self._inputs: list[Ref[Any]] = []
         self._commands: dict[int, bytes] = {}
+        self._obeyed = 0
         self._events: list[tuple[int, Any]] = [(0, Seated())]
-        self._delivered: list[tuple[int, Any]] = []
-        self._news = threading.Condition()
+        self._delivered: list[tuple[int, Any]] = []  # keeps their checkpoints until the next listen()
         self._bell = os.eventfd(0)
-        threading.Thread(target=self._relay, name="trials-seat", daemon=True).start()
 
     def tell(self, number: int, command: bytes) -> None:
-        """Ray may run an actor's concurrent calls in any order, hence the numbers."""
+        """Leave a command for listen(). Ray may run concurrent calls in any order, hence the numbers."""
         self._commands[number] = command
         os.eventfd_write(self._bell, 1)
 
     def listen(self, numbered: tuple[int, bytes] | None) -> bytes:
-        """Takes any command, then waits for (worker, message) pairs. It keeps them until the next call."""
+        """Obey this and other commands until there are (worker, message) pairs. One call runs at a time."""
+        self._delivered = []
         if numbered:
-            self.tell(*numbered)
-        with self._news:
-            self._delivered = []
-            self._news.wait_for(lambda: self._events)
-            self._delivered, self._events = self._events, []
-        if len(self._delivered) >= _UNREAD_MAX:
-            os.eventfd_write(self._bell, 1)
-        events = self._delivered
+            self._commands.update([numbered])
+        while True:
+            while self._obeyed in self._commands:
+                self._obey(unpack(self._commands.pop(self._obeyed)))
+                self._obeyed += 1
+            if self._events:
+                break
+            self._wait()
+        events = self._delivered = self._events
+        self._events = []
         if self._plan.tls is None:
             events = [(worker, enclose(message)) for worker, message in events]
         return pack(events, self._token_of)
@@ -85,41 +86,26 @@ class Seat:
             self._server = serve(ray.util.get_node_ip_address(), tls=self._plan.tls)
         return self._server.token(ref)
 
-    def _relay(self) -> None:
-        try:
-            number = 0
-            while True:
-                self._await_command()
-                while number in self._commands:
-                    self._obey(unpack(self._commands.pop(number)))
-                    number += 1
-        except BaseException:
-            self._post(Lost(f"A Ray worker failed: {traceback.format_exc()}"), Leave())
+    def _wait(self) -> None:
+        poller = select.poll()
+        poller.register(self._bell, select.POLLIN)
+        if self._worker is not None:
+            poller.register(self._worker, select.POLLIN)
+        if any(descriptor == self._bell for descriptor, _ in poller.poll()):
+            os.eventfd_read(self._bell)
+        elif self._worker is not None:
+            self._read(self._worker)
 
-    def _await_command(self) -> None:
-        """Meanwhile it passes the worker's messages on."""
-        while True:
-            poller = select.poll()
-            poller.register(self._bell, select.POLLIN)
-            if self._worker is not None and len(self._events) < _UNREAD_MAX:
-                poller.register(self._worker, select.POLLIN)
-            if any(descriptor == self._bell for descriptor, _ in poller.poll()):
-                os.eventfd_read(self._bell)
-                return
-            self._read_worker()
-
-    def _read_worker(self) -> None:
-        assert self._worker is not None
-        messages: list[Any] = []
+    def _read(self, worker: Worker) -> None:
+        deadline = time.monotonic() + _BATCH_SECONDS
         try:
-            while len(messages) < 100 and self._worker.poll(_BATCH_SECONDS):
-                messages.append(message := self._worker.receive())
+            while len(self._events) < _BATCH_MESSAGES and worker.poll(deadline - time.monotonic()):
+                self._post(message := worker.receive())
                 if getattr(message, "waits", False) or isinstance(message, Ready | Ended):
                     break
         except WorkerDiedError as error:
-            messages.append(Lost(str(error)))
+            self._post(Lost(str(error)))
             self._end_worker(kill=True)
-        self._post(*messages)
 
     def _obey(self, command: Any) -> None:
         if isinstance(command, Launch):
@@ -157,7 +143,5 @@ class Seat:
         if worker is not None:
             worker.close(0 if kill else EXIT_SECONDS)
 
-    def _post(self, *messages: Any) -> None:
-        with self._news:
-            self._events += [(self._worker_number, message) for message in messages]
-            self._news.notify()
+    def _post(self, message: Any) -> None:
+        self._events.append((self._worker_number, message))
