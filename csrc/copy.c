@@ -22,7 +22,7 @@ typedef struct {
     uint64_t cold_start;             /* from here on it needs backing */
     uint64_t huge_start, huge_end;   /* what may be collapsed */
     uint64_t zero_start, zero_end;   /* where gaps between pieces must be cleared */
-    bool stream;
+    bool stream, populate;
     _Atomic uint64_t next;
     _Atomic bool failed, all_collapsed;
 } fill_job;
@@ -87,9 +87,7 @@ static size_t first_piece_ending_after(const copy_pieces *pieces, uint64_t offse
 static bool fill_chunk(fill_job *job, uint64_t start, uint64_t end) {
     bool cold = end > job->cold_start;
     if (cold && !back_chunk(job, MAX(start, job->cold_start), end)) return false;
-    /* Warm small pages may be new to this process; one call beats a fault for each. */
-    if (!cold && job->store->huge_pages_refused && end - start >= POPULATE_FROM)
-        reserve(job->store, start, end);
+    if (!cold && job->populate) reserve(job->store, start, end);
 
     const copy_pieces *pieces = job->pieces;
     for (size_t i = first_piece_ending_after(pieces, start - job->base); i < pieces->count; i++) {
@@ -158,6 +156,19 @@ static void run(fill_job *job) {
     while (started) dismiss(&helpers[--started]);
 }
 
+/* Warm small pages may be new to this process, and then one call beats a fault for each. If they are
+ * not, that call takes as long as the copy. */
+static bool should_populate(pos_store *store, uint64_t start, uint64_t end, uint64_t trims) {
+    if (!store->huge_pages_refused || end < start + POPULATE_FROM) return false;
+    uint64_t known_start = store->populated.start, known_end = store->populated.end;
+    if (store->populated.trims != trims || start > known_end + HUGE_PAGE || end + HUGE_PAGE < known_start)
+        known_start = known_end = start;
+    store->populated.start = MIN(start, known_start);
+    store->populated.end = MAX(end, known_end);
+    store->populated.trims = trims;
+    return start < known_start || end > known_end;
+}
+
 bool copy_fill(pos_store *store, copy_target *target, const copy_pieces *pieces, uint64_t end) {
     heap_extent *extent = &target->extent;
     uint64_t base = extent->offset, object_end = base + target->size;
@@ -183,6 +194,7 @@ bool copy_fill(pos_store *store, copy_target *target, const copy_pieces *pieces,
                 extent->ends_fresh ? ROUND_UP(object_end, HUGE_PAGE) : ROUND_DOWN(object_end, HUGE_PAGE);
         }
     }
+    job.populate = should_populate(store, job.start, job.end, target->trims_at_start);
     if (job.start < job.end) run(&job);
     if (job.failed) return false;
     target->collapsed_end |=

@@ -63,7 +63,7 @@ static pos_status start_draft(store_view *draft, uint64_t size, unsigned flags, 
     draft->public.id = id_of(store, slot);
     draft->public.size = draft->target.size = size;
     draft->place = draft->target.extent.offset;
-    draft->trims_at_start = store->header->trims;
+    draft->target.trims_at_start = store->header->trims;
     draft->pinned = !mark_take(store, slot, USE_CALL_PIN);
     list_draft(draft);
     status = link_children(store, slot, children, count);
@@ -149,11 +149,15 @@ pos_status pos_write(pos_view *view, const uint64_t *offsets, char *const *sourc
     return status;
 }
 
-static pos_status expose(store_view *draft) {
+static pos_status expose(store_view *draft, bool guarded) {
     if (draft->draft != DRAFT_OPEN) return fail_closed();
-    if (draft->public.data) return POS_OK;
+    if (draft->mapping.start || draft->copy) return POS_OK;
     pos_status status = fill(draft, &NO_PIECES, draft->public.size);
     if (status) return status;
+    if (!guarded && in_memory(draft->place)) {
+        draft->public.data = BYTES_AT(draft->store, draft->place);
+        return POS_OK;
+    }
     /* Under the gate, so that a fork finds the mapping if it inherits it. */
     pthread_mutex_lock(&draft->store->gate);
     draft->writes_through = draft->public.size > POS_SMALL_MAX && view_map(draft, true);
@@ -167,13 +171,17 @@ static pos_status expose(store_view *draft) {
     return POS_OK;
 }
 
-pos_status pos_expose(pos_view *view) {
+static pos_status expose_locked(pos_view *view, bool guarded) {
     store_view *draft = (store_view *)view;
     if (!lock_if_open(draft)) return fail_closed();
-    pos_status status = expose(draft);
+    pos_status status = expose(draft, guarded);
     pthread_mutex_unlock(&draft->writing);
     return status;
 }
+
+pos_status pos_expose(pos_view *view) { return expose_locked(view, true); }
+
+pos_status pos_lend(pos_view *view) { return expose_locked(view, false); }
 
 /* Completes the object's bytes, and cuts off every way to change them. */
 static pos_status freeze(store_view *draft) {
@@ -209,7 +217,7 @@ static void note_backed(store_view *draft) {
     if (!in_memory(draft->place) || in_slab(store, draft->place)) return;
     uint64_t end = draft->place + draft->public.size;
     /* The rest of the last huge page is not ours, so a trim may have taken it since. */
-    if (draft->target.collapsed_end && store->header->trims == draft->trims_at_start)
+    if (draft->target.collapsed_end && store->header->trims == draft->target.trims_at_start)
         end = ROUND_UP(end, HUGE_PAGE);
     heap_note_backed(store, HEAP_PAGES, draft->place, end - draft->place);
 }

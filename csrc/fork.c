@@ -70,6 +70,7 @@ static void after_fork_in_child(void) {
             if (store->uses[slot][USE_CALL_PIN]) store->uses[slot][USE_CALL_PIN] = 0;
         draft_abandon_all(store);
         spare_forget_parent(store);
+        store->populated.end = 0; /* the kernel gives a child no page tables for a shared file */
         pthread_mutex_unlock(&store->gate);
     }
     pthread_mutex_unlock(&open_stores_lock);

@@ -349,6 +349,10 @@ int os_move_mapping(void *from, void *to, uint64_t size) {
 
 void os_forbid_writes(void *address, uint64_t size) { mprotect(address, size, PROT_READ); }
 
+int os_allow_writes(void *address, uint64_t size) {
+    return ERRNO_OF(mprotect(address, size, PROT_READ | PROT_WRITE));
+}
+
 int os_set_inherited(void *address, uint64_t size, bool inherited) {
     return ERRNO_OF(madvise(address, size, inherited ? MADV_DOFORK : MADV_DONTFORK));
 }

@@ -65,6 +65,7 @@ void *os_map_aligned(uint64_t size, bool shared, int fd, uint64_t offset); /* to
 void os_unmap(void *address, uint64_t size);
 int os_move_mapping(void *from, void *to, uint64_t size);
 void os_forbid_writes(void *address, uint64_t size);
+int os_allow_writes(void *address, uint64_t size);
 int os_set_inherited(void *address, uint64_t size, bool inherited);
 int os_collapse(void *address, uint64_t size);
 int os_populate(void *address, uint64_t size);

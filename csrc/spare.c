@@ -1,4 +1,4 @@
-/* Mappings that no view uses any more. Making one, faulting it in and removing it takes ten times as
+/* Mappings that no view uses any more. Making one, faulting it in and removing it takes three times as
  * long as the rest of a get, so a few are kept.
  *
  * A private mapping that was never written to shows whatever the file holds now, so it is as good as
@@ -14,28 +14,30 @@
 #define SCAN_SECONDS_FREE 10e-6 /* what a new mapping costs at the least */
 
 /* The program may have closed the descriptor, and the number may be another file's by now. */
-static bool close_pagemap(spare_mappings *spares) {
-    bool was_ours = spares->pagemap.inode && os_is_open_on(spares->pagemap_fd, &spares->pagemap);
-    if (was_ours) os_close(spares->pagemap_fd);
+static bool has_pagemap(const spare_mappings *spares) {
+    return spares->pagemap.inode && os_is_open_on(spares->pagemap_fd, &spares->pagemap);
+}
+
+static void close_pagemap(spare_mappings *spares) {
+    if (has_pagemap(spares)) os_close(spares->pagemap_fd);
     spares->pagemap = (os_file){0};
-    return was_ours;
 }
 
 static int open_pagemap(spare_mappings *spares) {
+    spares->pagemap = (os_file){0};
     int fd = spares->pagemap_fd = os_open_in(AT_FDCWD, "/proc/self/pagemap", O_RDONLY);
     int error = fd < 0 ? -fd : os_describe(fd, &spares->pagemap);
     if (error && fd >= 0) os_close(fd);
     return error;
 }
 
-static bool is_unwritten(spare_mappings *spares, const file_mapping *mapping) {
+static bool is_unwritten(spare_mappings *spares, char *start, uint64_t size) {
     if (spares->refused) return false;
     bool written;
-    int error = spares->pagemap.inode ? 0 : open_pagemap(spares);
-    if (!error && !(error = os_find_writes(spares->pagemap_fd, mapping->start, mapping->size, &written)))
-        return !written;
-    bool was_lost = spares->pagemap.inode && !close_pagemap(spares);
-    spares->refused = !was_lost && !os_is_shortage(error);
+    int error = has_pagemap(spares) ? 0 : open_pagemap(spares);
+    if (!error && !(error = os_find_writes(spares->pagemap_fd, start, size, &written))) return !written;
+    close_pagemap(spares);
+    spares->refused = !os_is_shortage(error);
     return false;
 }
 
@@ -58,6 +60,11 @@ char *spare_take(pos_store *store, uint64_t offset, uint64_t size) {
     for (unsigned index = spares->count; !start && index--;)
         if (spares->kept[index].offset == offset && spares->kept[index].size == size)
             start = remove_at(spares, index).start;
+    /* mlockall copies every private mapping, idle ones too, from its first page on. */
+    if (start && !is_unwritten(spares, start, store->label.page_size)) {
+        os_unmap(start, size);
+        start = NULL;
+    }
     pthread_mutex_unlock(&store->gate);
     return start;
 }
@@ -65,7 +72,7 @@ char *spare_take(pos_store *store, uint64_t offset, uint64_t size) {
 /* A scan visits every page that any earlier view touched. If views touch few, it is better to start anew. */
 static bool is_worth_keeping(spare_mappings *spares, const file_mapping *mapping, double opened_at) {
     double closed_at = os_now_seconds();
-    return is_unwritten(spares, mapping) &&
+    return is_unwritten(spares, mapping->start, mapping->size) &&
            os_now_seconds() - closed_at <= SCAN_SECONDS_FREE + (closed_at - opened_at) / 2;
 }
 
@@ -73,7 +80,10 @@ bool spare_keep(pos_store *store, const file_mapping *mapping, double opened_at)
     if (mapping->size > SPARE_BYTES_MAX) return false;
     spare_mappings *spares = &store->spares;
     pthread_mutex_lock(&store->gate);
-    bool keep = is_worth_keeping(spares, mapping, opened_at);
+    /* What the last owner set with mprotect or madvise must not reach the next. */
+    bool keep = is_worth_keeping(spares, mapping, opened_at) &&
+                !os_allow_writes(mapping->start, mapping->size) &&
+                !os_set_inherited(mapping->start, mapping->size, true);
     if (keep) {
         while (spares->count == SPARES_MAX || spares->bytes + mapping->size > SPARE_BYTES_MAX)
             unmap_oldest(spares);

@@ -69,6 +69,9 @@ struct pos_store {
     _Atomic uint64_t references; /* the opener, each hold and each view */
     _Atomic uint64_t ceiling;    /* the capacity, or less when the machine is short of memory */
     _Atomic bool huge_pages_refused;
+    struct {
+        _Atomic uint64_t start, end, trims;
+    } populated; /* a hint: this range was in our page tables when the store had made that many trims */
     pos_store *next_open;
 
     /* Taken before the store's lock, and across fork. It guards everything below. */
@@ -277,6 +280,7 @@ typedef struct {
 typedef struct {
     heap_extent extent;
     uint64_t size;
+    uint64_t trims_at_start;
     uint64_t written;   /* every byte before this is the object's own */
     bool collapsed_end; /* the rest of its last huge page has memory too */
 } copy_target;
@@ -302,7 +306,6 @@ struct store_view {
     bool writes_through; /* the mapping is shared */
     pthread_mutex_t writing;
     copy_target target;
-    uint64_t trims_at_start;
     store_view *previous, *next;
 };
 pos_status view_new(pos_store *store, store_view **view);

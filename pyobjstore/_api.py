@@ -16,14 +16,11 @@ class _JobStore(Store):
     """Connects at its first use. It is not what job_store() hands out, which a caller may close."""
 
     def __init__(self) -> None:
-        self._connection = None
+        self._connection, self._is_closed = None, False
 
     def _open(self) -> _connection.Connection:
         self._connection = self._connection or _connection.to_job()
         return self._connection
-
-    def _check_open(self) -> None:
-        """A Ref knows its own store, so getting one is no reason to make the job's."""
 
     def __reduce__(self) -> Any:
         # A pickled `put` means the job of whoever loads it.

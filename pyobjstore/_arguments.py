@@ -7,12 +7,12 @@ import operator
 import os
 from collections.abc import Sequence
 from hashlib import blake2b
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import msgpack
 import numpy as np
 
-from pyobjstore._binding import ffi, lib
+from pyobjstore._binding import CHARS, ffi, lib
 from pyobjstore.errors import InvalidArgumentError
 
 if TYPE_CHECKING:
@@ -21,7 +21,6 @@ if TYPE_CHECKING:
 OBJECT_SIZE_MAX = 1 << 46
 OWN_PREFIX = ".pyobjstore/"  # of the names that the library gives
 _NAME_MAX: int = lib.POS_NAME_MAX
-_CHARS = ffi.typeof("char[]")
 _new = ffi.new
 
 
@@ -41,25 +40,21 @@ def encode_name(name: object) -> bytes:
     return encoded
 
 
-class VersionedName(str):
-    """A name, with the digest of the version that get_or_put is storing under it."""
+class VersionedName(NamedTuple):
+    """What get_or_put gives put for a name."""
 
+    name: str
     digest: int
 
-    def __new__(cls, name: str, digest: int) -> VersionedName:
-        self = super().__new__(cls, name)
-        self.digest = digest
-        return self
 
-
-def naming(name: str | None, replace: bool) -> Any:
+def naming(name: str | VersionedName | None, replace: bool) -> Any:
     """What cffi turns into a `pos_naming *` for the length of a call."""
     if name is None:
         if replace:
             raise InvalidArgumentError("replace=True needs a name")
         return ffi.NULL
-    version = name.digest if type(name) is VersionedName else 0
-    return [(_new(_CHARS, encode_name(name)), 1 if replace else 0, version)]
+    text, version = name if type(name) is VersionedName else (name, 0)
+    return [(_new(CHARS, encode_name(text)), 1 if replace else 0, version)]
 
 
 def version_digest(version: object) -> int:

@@ -23,6 +23,7 @@ except ModuleNotFoundError as error:
 
 ffi: Any = _native.ffi
 lib: Any = _native.lib
+CHARS = ffi.typeof("char[]")
 LIBRARY_PATH: str = _native.__file__
 
 # C waits no longer than this at a time, so that Python can run signal handlers.

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from types import TracebackType
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -36,7 +36,7 @@ class FrameDraft:
         flags = lib.POS_MUTABLE if mutable else 0
         call(lib.pos_create, connection.handle, nbytes, flags, children, len(children), view.slot)
         self._view: View | None = view
-        self._view_box = finalized_last(view)
+        self._view_box = finalized_last(view)  # a finalizer in a cycle may still use this draft
 
     def write(self, offset: int, buffer: Any) -> None:
         self.write_many([offset], [buffer])
@@ -55,6 +55,13 @@ class FrameDraft:
         view = self._open_view()
         call(lib.pos_expose, view.slot[0])
         return view.memory()
+
+    def fill(self, function: Callable[[memoryview], object]) -> None:
+        """Calls `function` with the draft's bytes. It is quicker than `memory`, because they are only lent:
+        nothing may use them once `function` has returned."""
+        view = self._open_view()
+        call(lib.pos_lend, view.slot[0])
+        function(view.memory())
 
     @property
     def ref(self) -> Ref[Any]:

@@ -32,7 +32,6 @@ KIND_ARRAY = 1
 KIND_PICKLE = 2
 PADDING = [bytes(count) for count in range(ALIGNMENT)]
 
-_BYTE = np.dtype("u1")
 _MAGIC = b"PO"
 _PREFIX = struct.Struct("<2sBBI")
 _ARRAY_START = _MAGIC + bytes([VERSION, KIND_ARRAY])
@@ -68,11 +67,6 @@ def remember(cache: dict[Any, Any], key: object, value: object) -> None:
 
 def align(size: int) -> int:
     return (size + ALIGNMENT - 1) & -ALIGNMENT
-
-
-def view_of(buffer: Any, start: int, size: int) -> memoryview:
-    """Part of C's memory. The array in between keeps the cycle collector from freeing it early."""
-    return np.frombuffer(buffer, _BYTE, size, start).data
 
 
 def pack_head(kind: int, header: object) -> bytes:
@@ -132,7 +126,10 @@ def array_layout(frame: bytes | memoryview) -> ArrayLayout | None:
     """The layout of the array in a frame, or None if it holds another kind of value."""
     if frame[:4] != _ARRAY_START:
         return None
-    return _parse_array_head(bytes(frame[: head_size(frame)]))
+    head = bytes(frame[: head_size(frame)])
+    layout = _parse_array_head(head)
+    # The names of a dtype can be changed in place, so each value gets its own.
+    return _parse_array_head.__wrapped__(head) if layout[1].names else layout
 
 
 @functools.lru_cache(maxsize=4096)

@@ -9,14 +9,13 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from pyobjstore import _frames, _lazy, _plain
-from pyobjstore._binding import ffi, lib
+from pyobjstore._binding import CHARS, ffi, lib
 
 if TYPE_CHECKING:
     from pyobjstore._ref import Ref
 
 NOT_READ: Any = object()
 _PLAIN = object()
-CHARS = ffi.typeof("char[]")
 allocate = ffi.new_allocator(should_clear_after_alloc=False)
 
 _buffer = ffi.buffer
@@ -32,19 +31,20 @@ _last_named_size = 0
 
 
 def value_in(buffer: Any, start: int, size: int, readonly: bool, ref: Ref[Any] | None) -> Any:
-    """The value of the frame at `start` in a cffi buffer. `ref` is its object, if that may have children."""
-    known_size, layout = _known_heads.get(buffer[start : start + 64], _UNKNOWN)
+    """The value of the frame at `start` in a buffer. `ref` is its object, if that may have children."""
+    head = buffer[start : start + 64]
+    known_size, layout = _known_heads.get(head if type(head) is bytes else bytes(head), _UNKNOWN)
     if known_size != size:
-        frame = _frames.view_of(buffer, start, size)
+        frame = memoryview(buffer)[start : start + size]
         if (layout := _learn(frame)) is None:
             deserialize = _lazy.module("pyobjstore._codecs").deserialize
             return deserialize(frame, ref.refs if ref else (), readonly=readonly)
     if layout is _PLAIN:
         # Copying a short pickle is quicker than making a view of it.
         return _loads((buffer if size < 4096 else memoryview(buffer))[start + 64 : start + size])
-    if ref is not None:
-        ref._layout = layout
     shape, dtype, offset, order = layout
+    if ref is not None and not dtype.names:  # the names of a dtype can be changed in place
+        ref._layout = layout
     if order == "C":
         array: Any = _ndarray(shape, dtype, buffer, start + offset)
     else:
@@ -75,7 +75,8 @@ def small_value_named(handle: Any, name: bytes, readonly: bool, is_last_try: boo
     found = _read_named(handle, name, memory, size)
     if found <= 0:
         return NOT_READ
-    if found >> 6 == size:
-        return value_in(_buffer(memory), found & 63, size, readonly, None)
-    _last_named_size = found >> 6
+    found_size, start = found // 64, found % 64
+    if found_size == size:
+        return value_in(_buffer(memory), start, size, readonly, None)
+    _last_named_size = found_size
     return NOT_READ if is_last_try else small_value_named(handle, name, readonly, True)

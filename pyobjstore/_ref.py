@@ -12,9 +12,9 @@ import numpy as np
 
 from pyobjstore import _connection, _frames, _lazy, _token, origins
 from pyobjstore._arguments import OWN_PREFIX
-from pyobjstore._binding import call, ffi, lib, retry, text
+from pyobjstore._binding import CHARS, call, ffi, lib, retry, text
 from pyobjstore._connection import Connection
-from pyobjstore._reading import CHARS, allocate, value_in
+from pyobjstore._reading import allocate, value_in
 from pyobjstore._views import View
 from pyobjstore.errors import Error, InvalidArgumentError, ObjectNotFoundError
 from pyobjstore.limits import format_size
@@ -73,7 +73,7 @@ class Ref(_frames.Handle, Generic[T_co]):
         if shared and not self.mutable:
             raise InvalidArgumentError("shared=True needs an object that was created with mutable=True")
         if size > _COPY_MAX or shared:
-            buffer, start = self._map(shared).buffer(), 0
+            buffer, start = self.frame(shared=shared), 0
         else:
             memory = allocate(CHARS, size + 63)
             start = _read(handle, self._id, memory, size)
@@ -87,15 +87,12 @@ class Ref(_frames.Handle, Generic[T_co]):
 
     def frame(self, *, shared: bool = False) -> memoryview:
         """The object's serialized form: private and writable, or with `shared` the store's own pages."""
-        return self._map(shared).memory()
-
-    def _map(self, shared: bool) -> View:
         connection = self._connection or self._resolve()
         view = View(connection)
         arguments = connection.handle, self._id, _MAP_SHARED if shared else 0, view.slot
         if status := _map(*arguments):
             retry(status, _map, *arguments)
-        return view
+        return view.memory()
 
     def refs(self) -> list[Ref[Any]]:
         """The Refs inside the object, in the order by which its frame names them."""
@@ -243,16 +240,16 @@ class Ref(_frames.Handle, Generic[T_co]):
         return f"<Ref {store_id[:6]}/{object_id:x}: {self._summary()}{format_size(self.nbytes)}>"
 
     def _summary(self) -> str:
-        """Its name and type. Like any repr, it fetches nothing and does not fail."""
-        if self._connection is None:
-            return ""
+        """Its name and type. A repr must fetch nothing, wait for no stopped process and never fail."""
+        info = ffi.new("pos_object_info *")
+        status = self._connection and lib.pos_describe(self._connection.handle, self._id, info)
+        if status != lib.POS_OK:
+            return "gone, " if status == lib.POS_NOT_FOUND else ""
         try:
-            name = text(self._describe().name)
             kind = _lazy.module("pyobjstore._codecs").describe(self.frame(shared=True))
-        except ObjectNotFoundError:
-            return "gone, "
-        except Error:
+        except (Error, ImportError):  # nothing can be imported while the interpreter exits
             return ""
+        name = text(info.name)
         return f"{name!r}, {kind}, " if name and not name.startswith(OWN_PREFIX) else f"{kind}, "
 
     if TYPE_CHECKING:

@@ -14,6 +14,7 @@ import numpy as np
 
 from pyobjstore import _arguments, _binding, _connection, _frames, _info, _lazy, _plain, _spill_folders
 from pyobjstore._arguments import OWN_PREFIX, encode_name
+from pyobjstore._array_forms import form_of, known_forms
 from pyobjstore._binding import call, ffi, lib, retry
 from pyobjstore._children import Children
 from pyobjstore._connection import Connection
@@ -30,7 +31,7 @@ from pyobjstore.errors import (
 from pyobjstore.limits import format_size, parse_size
 
 if TYPE_CHECKING:
-    from numpy.typing import DTypeLike, NDArray
+    from numpy.typing import DTypeLike
 
 T = TypeVar("T")
 _Draft = TypeVar("_Draft", bound=FrameDraft)
@@ -46,10 +47,6 @@ _put = lib.pos_put
 _put_with_tail = lib.pos_put_with_tail
 _ndarray = np.ndarray
 _from_buffer = ffi.from_buffer
-
-# dtype, head, head size, data size, frame size, layout
-_Form = tuple[object, bytes, int, int, int, "_frames.ArrayLayout | None"]
-_known_forms: dict[tuple[object, object], _Form] = {}  # by dtype and shape
 
 # (store id, name, thread) for each loader that is running in this process.
 _loading: set[tuple[str, str, int]] = set()
@@ -70,6 +67,7 @@ class Store:
         capacity: int | str | None = None,
         spill_dir: str | os.PathLike[str] | None = None,
     ) -> None:
+        self._is_closed = False
         options = _connection.Options(None if capacity is None else parse_size(capacity), spill_dir)
         self._connection: Connection | None = (
             _connection.to_private(options) if name is None else _connection.to_named(name, options)
@@ -84,12 +82,12 @@ class Store:
         if type(value) is _ndarray:
             array: Any = value
             dtype = array.dtype
-            form = _known_forms.get((dtype, array.shape))
+            form = known_forms.get((dtype, array.shape))
             # Equal dtypes can differ in their metadata.
             if form is None or form[0] is not dtype or not array.flags.c_contiguous:
                 if not (array.flags.forc and _frames.is_plain_dtype(dtype)):
                     return self._put_serialized(array, name, replace)
-                form, array = _form_of(array)
+                form, array = form_of(array)
             _, head, head_size, size, nbytes, layout = form
             body = array.tobytes() if size <= _VIA_BYTES_MAX else _from_buffer(array)
             function, arguments = _put, (connection.handle, head, head_size, body, size, naming)
@@ -154,8 +152,8 @@ class Store:
         With `device`, such as "cuda", torch tensors arrive there, and so does a bare array, as a tensor.
         """
         if isinstance(key, Ref):
-            if self._connection is None:
-                self._check_open()
+            if self._is_closed:
+                self._open()
             return key._get(readonly, False) if device is None else key.get(device=device)
         connection = self._connection or self._open()
         if isinstance(key, str):
@@ -247,7 +245,7 @@ class Store:
                 ref.nbytes = size[0]
                 return ref
             _loading.add(loader)
-            return self.put(load(), _arguments.VersionedName(name, digest), True)
+            return self.put(load(), _arguments.VersionedName(name, digest), True)  # type: ignore[arg-type]
         finally:
             if ref._id == 0:
                 # The C call comes first, so that not even Ctrl-C can come between here and it.
@@ -335,7 +333,7 @@ class Store:
 
     def close(self) -> None:
         """Ends the use of this Store. Refs and values from it stay valid."""
-        self._connection = None
+        self._connection, self._is_closed = None, True
 
     def destroy(self) -> None:
         """Deletes every object, and the store itself, for all processes. Values already taken stay valid."""
@@ -374,9 +372,6 @@ class Store:
             raise StoreError("this Store is closed: open it again, or use the Refs that you took from it")
         return self._connection
 
-    def _check_open(self) -> None:
-        self._open()
-
     def _naming(self, name: str | None, replace: bool) -> Any:
         naming = _arguments.naming(name, replace)
         if not replace:
@@ -385,9 +380,8 @@ class Store:
 
     def _refuse_taken(self, name: str | None) -> None:
         """Fails before the work rather than after it. Sealing checks again."""
-        if name is None:
-            return
-        if lib.pos_read_named(self._open().handle, encode_name(name), _NULL, 0) >= 0:
+        # Asked for no bytes, it only looks the name up.
+        if name is not None and lib.pos_read_named(self._open().handle, encode_name(name), _NULL, 0) >= 0:
             raise NameTakenError(
                 f"an object is already named {name!r}: pass replace=True, or delete it first"
             )
@@ -403,21 +397,9 @@ def _no_such_name(name: str, more: str = "") -> ObjectNotFoundError:
     return ObjectNotFoundError(f"no object is named {name!r}: names() lists the names{more}")
 
 
-def _form_of(array: NDArray[Any]) -> tuple[_Form, NDArray[Any]]:
-    """How a contiguous array of a plain dtype is stored, and its items in a form that C can read."""
-    dtype, fortran = array.dtype, array.flags.fnc
-    head, layout = _frames.plain_array_head(dtype, array.shape, fortran)
-    form = dtype, head, len(head), array.nbytes, len(head) + array.nbytes, layout
-    # numpy will not export dates, or Fortran order, as plain bytes.
-    if fortran or dtype.kind in "Mm":
-        return form, array.ravel("K").view("u1")
-    _frames.remember(_known_forms, (dtype, array.shape), form)
-    return form, array
-
-
 def _wrap(connection: Connection) -> Store:
     store = Store.__new__(Store)
-    store._connection = connection
+    store._connection, store._is_closed = connection, False
     return store
 
 

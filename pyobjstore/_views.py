@@ -2,21 +2,19 @@
 
 from __future__ import annotations
 
-from typing import Any
+import numpy as np
 
 from pyobjstore._binding import ffi, lib
 from pyobjstore._connection import Connection
-from pyobjstore._frames import view_of
 
 _VIEW_SLOT = ffi.typeof("pos_view **")
+_BYTE = np.dtype("u1")
+_from_buffer = np.frombuffer
 _new, _gc, _buffer, _close = ffi.new, ffi.gc, ffi.buffer, lib.pos_view_close_at
 
 
 class View:
-    """A place for C to open a view or a draft in. It is closed once this and all its memory are gone.
-
-    Whatever outlasts a call must reach this, and its buffer, through an array: see `finalized_last`.
-    """
+    """A place for C to open a view or a draft in. It is closed once this and all its memory are gone."""
 
     __slots__ = ("_kept", "slot")
 
@@ -25,10 +23,9 @@ class View:
         # The connection is kept too, or each value of a store that nothing else keeps would open another.
         self._kept = connection, _gc(self.slot, _close)
 
-    def buffer(self) -> Any:
+    def memory(self) -> memoryview:
         view = self.slot[0]
         # This "finalizer" only keeps the view open. Unlike a lambda, it cannot swallow a Ctrl-C.
-        return _buffer(_gc(view.data, self._kept.__eq__), view.size)
-
-    def memory(self) -> memoryview:
-        return view_of(self.buffer(), 0, self.slot[0].size)
+        data = _gc(view.data, self._kept.__eq__)
+        # The array does for the view what `finalized_last` does.
+        return _from_buffer(_buffer(data, view.size), _BYTE).data

@@ -84,6 +84,9 @@ pos_status pos_write(pos_view *draft, const uint64_t *offsets, char *const *sour
                      const uint64_t *sizes, size_t count);
 /* Sets draft->data, for filling in place. Whatever lies past the last pos_write reads as zeros. */
 pos_status pos_expose(pos_view *draft);
+/* The same without the cost of a mapping, and so without its protection: draft->data may be the store's
+ * own pages, which must not be touched after the seal or the discard, nor in a forked child. */
+pos_status pos_lend(pos_view *draft);
 /* Publishes a draft and gives the caller a hold. `naming` may be NULL. From here on, writes through
  * draft->data stay in this process. The caller still closes the draft. */
 pos_id pos_seal(pos_view *draft, const pos_naming *naming);

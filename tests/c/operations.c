@@ -146,6 +146,18 @@ static int64_t write_in_halves(scene *at) {
     return released(at, result);
 }
 
+static int64_t fill_lent(scene *at) {
+    pos_view *draft;
+    TRY(pos_create(at->store, at->size, 0, NULL, 0, &draft));
+    int64_t result = CALL(pos_lend(draft));
+    if (!result) {
+        payload_fill(draft->data, draft->size, NEW);
+        result = CALL(pos_seal(draft, &AS_TARGET));
+    }
+    pos_view_close(draft);
+    return released(at, result);
+}
+
 static int64_t put_in_parts(scene *at) {
     char *bytes = malloc(at->size);
     payload_fill(bytes, at->size, NEW);
@@ -346,6 +358,7 @@ const operation OPERATIONS[] = {
     {"write in halves", ROOMY, LARGE, NULL, write_in_halves, ABSENT, NEW, PLAIN},
     {"put small parts", ROOMY, SMALL, NULL, put_in_parts, ABSENT, NEW, PLAIN},
     {"put large parts", ROOMY, LARGE, NULL, put_in_parts, ABSENT, NEW, PLAIN},
+    {"fill a lent draft", ROOMY, LARGE, leave_warm_memory, fill_lent, ABSENT, NEW, PLAIN},
     {"discard", ROOMY, MEDIUM, hold_one, discard, ABSENT, ABSENT, PLAIN},
     {"get a copy", ROOMY, MEDIUM, name_one, get, OLD, OLD, PLAIN},
     {"get a mapping", ROOMY, LARGE, name_one, get, OLD, OLD, MAPS},
@@ -369,6 +382,7 @@ const operation OPERATIONS[] = {
     {"spill to make room", TIGHT, LARGE, NULL, put_named, ABSENT, NEW, SPILLS},
     {"put on disk", TIGHT, MB, NULL, put_named, ABSENT, NEW, SPILLS},
     {"create on disk", TIGHT, MB, NULL, create, ABSENT, NEW, SPILLS},
+    {"fill a lent draft on disk", TIGHT, MB, NULL, fill_lent, ABSENT, NEW, SPILLS},
     {"get from disk", TIGHT, MB, name_one, get, OLD, OLD, SPILLS},
     {"get shared from disk", TIGHT, MB, name_one, get_shared, OLD, OLD, SPILLS},
     {"read from disk", TIGHT, MB, name_one, copy_out, OLD, OLD, SPILLS},

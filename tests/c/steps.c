@@ -171,6 +171,10 @@ void *__wrap_mremap(void *from, size_t size, size_t new_size, int flags, void *t
     return fails("mremap", ENOMEM, EPERM) ? MAP_FAILED : mremap(from, size, new_size, flags, to);
 }
 
+int __wrap_mprotect(void *address, size_t size, int protection) {
+    return protection & PROT_WRITE && fails("mprotect", ENOMEM, EACCES) ? -1 : mprotect(address, size, protection);
+}
+
 int __wrap_madvise(void *address, size_t size, int advice) {
     if (sets_errno(advice == ADVICE_POPULATE_WRITE && atomic_exchange(&steps_memory_is_full, false), EFAULT)) return -1;
     unsigned feature = advice == ADVICE_COLLAPSE         ? NO_COLLAPSE

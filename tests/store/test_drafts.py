@@ -102,3 +102,16 @@ def test_a_plain_get_of_a_mutable_object_is_a_snapshot(any_store, size):
     draft.ref.get(shared=True)[:] = 5
     assert not before.any()
     assert (draft.ref.get() == 5).all()
+
+
+@pytest.mark.parametrize("length", [10, 1 << 18, 1 << 21])
+def test_lent_and_guarded_memory_show_the_same_bytes(small_store, length):
+    source = small_store.put(np.arange(length))
+    frame, half = source.frame(), source.nbytes // 2
+    with small_store.create_frame(source.nbytes) as draft:
+        draft.fill(lambda lent: lent.__setitem__(slice(half), frame[:half]))
+        guarded = draft.memory
+        guarded[half:-8] = frame[half:-8]
+        draft.fill(lambda lent: lent.__setitem__(slice(-8, None), frame[-8:]))
+    guarded[-8:] = bytes(8)
+    assert np.array_equal(draft.ref.get(), np.arange(length))

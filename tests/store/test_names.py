@@ -1,3 +1,4 @@
+import enum
 import signal
 import threading
 import time
@@ -197,3 +198,9 @@ def test_a_get_by_name_sees_one_whole_value_while_its_size_changes(store):
 def test_a_small_named_value_brings_its_refs(store):
     store.put({"inner": store.put(5)}, "outer")
     assert store.get("outer")["inner"].get() == 5
+
+
+def test_a_name_may_be_an_enum_of_strings(store):
+    key = enum.Enum("Key", {"TRAIN": "train"}, type=str).TRAIN
+    assert store.get_or_put(key, lambda: 1) == store.get_or_put(key, lambda: 2) == store.find("train")
+    assert store.get(key) == 1

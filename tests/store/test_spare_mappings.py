@@ -1,6 +1,8 @@
 """A mapping that was never written to is used again. One that was must never be."""
 
 import os
+import re
+import time
 
 import numpy as np
 import pytest
@@ -104,4 +106,31 @@ def test_files_that_took_the_stores_descriptors_are_left_alone():
     check()
     pyobjstore.trim()
     assert all(os.path.sameopenfile(1, number) for number in numbers)
+    """)
+
+
+def test_an_unwritten_mapping_is_kept_where_the_kernel_can_tell(store):
+    value = store.put(pattern(SIZE)).get()
+    time.sleep(0.05)
+    del value
+    can_scan = tuple(map(int, re.findall(r"\d+", os.uname().release)[:2])) >= (6, 7)
+    assert (private_mapped_bytes(store) > 0) == can_scan
+
+
+@pytest.mark.parametrize(
+    "setting", ["libc.mprotect(*pages, mmap.PROT_READ)", "libc.madvise(*pages, mmap.MADV_DONTFORK)"]
+)
+def test_what_was_set_for_one_values_pages_does_not_reach_the_next(setting):
+    run_script(f"""{CHECK}
+    import ctypes, mmap, time
+    libc, value = ctypes.CDLL(None), ref.get()
+    pages = ctypes.c_void_p(value.ctypes.data & -mmap.PAGESIZE), ctypes.c_size_t(value.nbytes)
+    assert {setting} == 0
+    time.sleep(0.05)
+    del value
+    if not os.fork():
+        ref.get()[9] = 0
+        check()
+        os._exit(0)
+    assert os.wait()[1] == 0
     """)

@@ -164,6 +164,32 @@ def test_the_modules_functions_pickle_as_the_loaders_own():
     assert "from another job" not in pyobjstore.names()
 
 
+def test_renaming_a_values_fields_changes_no_other(store):
+    with store.create(3, [("a", "f4"), ("b", "i8")]) as draft:
+        pass
+    for _ in range(3):
+        value = draft.ref.get()
+        assert value.dtype.names == ("a", "b")
+        value.dtype.names = "x", "y"
+
+
+@pytest.mark.parametrize("part", ["value", "value.base", "value.data"])
+def test_a_finalizer_in_a_cycle_can_still_read_a_value(part):
+    run_script(f"""
+        import gc, numpy as np, pyobjstore
+        seen = []
+        class Owner:
+            def __del__(self):
+                other = pyobjstore.put(np.full({MIB}, 2, "u1"))
+                seen.append(bytes(self.held)[-1])
+        value, owner = pyobjstore.put(np.ones({MIB}, "u1")).get(), Owner()
+        owner.held, owner.cycle = {part}, owner
+        del value, owner
+        gc.collect()
+        assert seen == [1]
+    """)
+
+
 def test_an_array_over_4_gib_works():
     size = (4 << 30) + 12345
     store = pyobjstore.Store()
