@@ -79,13 +79,15 @@ def deserialize(
         source = data.toreadonly() if readonly else data
         buffers = [_slice(source, *span) for span in zip(spans[::2], spans[1::2], strict=True)]
 
-    token = loading.set(Loading(data, refs, plans, readonly))
+    # No token: Ctrl-C could come between `set` and `try`, and the variable would keep the frame for ever.
+    outer: Any = loading.get(None)
     try:
+        loading.set(Loading(data, refs, plans, readonly))
         return pickle.loads(frame[start:end], buffers=buffers)
     except (pickle.UnpicklingError, EOFError) as error:
         raise StoreError(f"this object's pickle is damaged: {error}") from error
     finally:
-        loading.reset(token)
+        loading.set(outer)
 
 
 def describe(frame: Any) -> str:

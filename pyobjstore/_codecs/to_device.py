@@ -33,11 +33,12 @@ def load(ref: Any, device: Any) -> Any:
     for_torch = _lazy.module("pyobjstore._codecs.for_torch")
     frame = ref.frame()
     upload = partial(_upload, torch, ref, torch.frombuffer(frame, dtype=torch.uint8), device)
-    token = for_torch.destination.set((device, upload))
+    outer = for_torch.destination.get()
     try:
+        for_torch.destination.set((device, upload))
         value = deserialize(frame, ref.refs())
     finally:
-        for_torch.destination.reset(token)
+        for_torch.destination.set(outer)
     if type(value) is not np.ndarray:
         return value
     try:

@@ -74,13 +74,14 @@ def decode(kind: int, payload: memoryview, table: list[Any]) -> Any:
         return pickle.loads(payload)
     if kind == BYTES:
         return payload.tobytes()
-    token = _table.set(table)
+    outer = _table.get([])
     try:
+        _table.set(table)  # inside the try, or Ctrl-C could leave the table's Refs here for ever
         if kind == OBJECT:
             return table[int.from_bytes(payload, "little")].get()
         return pyobjstore.deserialize(_aligned_copy(payload))
     finally:
-        _table.reset(token)
+        _table.set(outer)
 
 
 def table_entry(index: int) -> Any:
