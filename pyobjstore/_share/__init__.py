@@ -1,6 +1,7 @@
 """`share`: a function, with everything that it captures, stored once and passed around as a handle.
 
 function.py   the wrapper        capture.py   what is stored        overlay.py   module globals at a call
+                                 mentions.py  what code names
 """
 
 from pyobjstore._share.capture import Captured, capture

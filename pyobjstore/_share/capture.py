@@ -9,7 +9,6 @@ from __future__ import annotations
 
 import abc
 import contextlib
-import dis
 import functools
 import io
 import logging
@@ -17,11 +16,12 @@ import os
 import sys
 from collections.abc import Iterator
 from importlib.util import resolve_name
-from types import CodeType, FunctionType, MappingProxyType, ModuleType
+from types import FunctionType, MappingProxyType, ModuleType
 from typing import Any, NamedTuple
 
 from pyobjstore import Pickler, SerializationError, Serialized, script_classes, serialize
-from pyobjstore._share.overlay import Place, Variables, install
+from pyobjstore._share.mentions import mentions_in
+from pyobjstore._share.overlay import SCALARS, Place, Variables, install
 from pyobjstore.workers import is_library, is_library_path
 
 _log = logging.getLogger("pyobjstore.share")
@@ -52,23 +52,17 @@ class Captured(NamedTuple):
 def capture(target: Any, *, as_data: bool = False) -> Serialized:
     """With `as_data`, loading it treats the script's classes as `get` does."""
     search = _Search()
-    script = vars(sys.modules["__main__"])
     definitions: dict[str, Any] = {}  # full by the time that the pickler comes to it
 
-    class Searching(Pickler):
-        def reducer_override(self, obj: Any) -> Any:
-            search.meet(obj)
-            is_definition = issubclass(type(obj), (FunctionType, type, _CachedFunction))
-            if is_definition and _is_scripts(obj, script):
-                definitions[obj.__qualname__] = obj
-            reduction = super().reducer_override(obj)
-            is_class = issubclass(type(obj), type)
-            return script_classes.insisting(reduction) if is_class and not as_data else reduction
+    def make_pickler(*args: Any) -> Pickler:
+        pickler = _SearchingPickler(*args)
+        pickler.search, pickler.definitions, pickler.as_data = search, definitions, as_data
+        return pickler
 
     folders = SharedCall(_extend_path, _import_folders())
     call = SharedCall(_assemble, folders, target, search, definitions, _this_process())
     try:
-        return serialize(call, pickler=Searching)
+        return serialize(call, pickler=make_pickler)
     except SerializationError as error:
         raise SerializationError(
             "Cannot store this function with its arguments and all that it captures: "
@@ -77,9 +71,28 @@ def capture(target: Any, *, as_data: bool = False) -> Serialized:
         ) from error.__cause__
 
 
-def _is_scripts(definition: Any, script: dict[str, Any]) -> bool:
+class _SearchingPickler(Pickler):
+    search: _Search
+    definitions: dict[str, Any]
+    as_data: bool
+
+    def reducer_override(self, obj: Any) -> Any:
+        kind = type(obj)
+        if kind in _SCAFFOLDING or (kind is FunctionType and obj.__globals__ is globals()):
+            return NotImplemented
+        if issubclass(kind, (FunctionType, type, _CachedFunction, ModuleType)):
+            self.search.meet(obj)
+            if not issubclass(kind, ModuleType) and _is_scripts(obj):
+                self.definitions[obj.__qualname__] = obj
+        reduction = super().reducer_override(obj)
+        return (
+            script_classes.insisting(reduction) if issubclass(kind, type) and not self.as_data else reduction
+        )
+
+
+def _is_scripts(definition: Any) -> bool:
     name = getattr(definition, "__qualname__", "")
-    return script.get(name) is definition and definition.__module__ == "__main__"
+    return vars(sys.modules["__main__"]).get(name) is definition and definition.__module__ == "__main__"
 
 
 def _this_process() -> tuple[bytes, int]:
@@ -101,8 +114,13 @@ class SharedCall:
 
 
 def _import_folders() -> list[str]:
-    folders = [os.path.abspath(path) for path in sys.path if isinstance(path, str)]
-    return [folder for folder in folders if not is_library_path(os.path.join(folder, ""))]
+    paths = [path if path[:1] == "/" else os.path.abspath(path) for path in sys.path if isinstance(path, str)]
+    return _users_folders(tuple(paths))
+
+
+@functools.lru_cache(maxsize=1)
+def _users_folders(paths: tuple[str, ...]) -> list[str]:
+    return [folder for folder in map(os.path.abspath, paths) if not is_library_path(os.path.join(folder, ""))]
 
 
 def _extend_path(folders: list[str]) -> None:
@@ -157,25 +175,21 @@ class _Search:
         if module is not None and is_library(module):
             return
         carried_by_name = _is_users(module) and vars(module) is function.__globals__
-        for code in _code_objects(function.__code__):
-            self._names.update(code.co_names, (text for text in code.co_consts if isinstance(text, str)))
-            steps = list(dis.get_instructions(code))
-            for index, step in enumerate(steps):
-                if step.opname == "IMPORT_NAME":
-                    self._meet_import(step.argval, steps[:index], function.__globals__.get("__package__"))
-                elif carried_by_name and step.opname in ("LOAD_GLOBAL", "LOAD_NAME"):
-                    self._wanted.append((module, step.argval))
+        mentions = mentions_in(function.__code__)
+        self._names.update(mentions.names)
+        for name in mentions.imports:
+            self._meet_import(name, function.__globals__.get("__package__"))
+        if carried_by_name:
+            self._wanted += [(module, name) for name in mentions.globals]
         for cell in function.__closure__ or ():
             with contextlib.suppress(ValueError):  # an empty cell
                 self.meet(cell.cell_contents)
         if carried_by_name and _is_importable(function):
             self._wanted += [(function, name) for name in ("__defaults__", "__kwdefaults__", *vars(function))]
 
-    def _meet_import(self, name: str, before: list[dis.Instruction], package: str | None) -> None:
-        """An import statement inside a function. Its level is the second last operand before it."""
-        level = [step.argval for step in before[-8:] if step.opname != "EXTENDED_ARG"][-2]
+    def _meet_import(self, name: str, package: str | None) -> None:
         try:
-            name = resolve_name("." * level + name, package)
+            name = resolve_name(name, package)
         except (ImportError, TypeError):
             return
         for imported in (name, name.partition(".")[0]):
@@ -227,6 +241,9 @@ class _Round:
         return self._search.__reduce__()
 
 
+_SCAFFOLDING = (SharedCall, _Search, _Round)
+
+
 def _is_users(module: object) -> bool:
     """Whether this is one of the user's importable modules, or a namespace package that may hold some."""
     if not isinstance(module, ModuleType):
@@ -243,15 +260,10 @@ def _is_importable(definition: FunctionType | type) -> bool:
     return found is definition
 
 
-def _code_objects(code: CodeType) -> Iterator[CodeType]:
-    yield code
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            yield from _code_objects(constant)
-
-
 def _should_travel(owner: Any, name: str, value: Any) -> bool:
     """False for what the worker gets right by importing the module itself."""
+    if type(value) in SCALARS:
+        return True
     if isinstance(value, ModuleType):
         return value.__name__.rpartition(".")[2] != name and _is_users(value)
     is_definition = isinstance(value, (FunctionType, type)) and value.__name__ == name

@@ -16,6 +16,8 @@ from pyobjstore._share.overlay import overlaid, replaced
 T = TypeVar("T")
 
 _MAX_NAME_BYTES = 200
+# A signature takes longer to work out than so little takes to store, and is seldom asked for.
+_CHEAP_LOAD_BYTES = 64 * 1024
 _FUNCTION_ATTRIBUTES = ("__code__", "__defaults__", "__kwdefaults__", "__annotations__")
 _kept_for_ray: set[Ref[Any]] = set()
 
@@ -41,7 +43,8 @@ class SharedFunction(Generic[T]):
         """`ref` holds what `capture` made of the target. An unpickled copy knows only the target's name."""
         self.ref = ref
         self._loaded: Captured | None = None
-        self._description = None if isinstance(target, str) else _describe(target)
+        is_described_later = isinstance(target, str) or ref.nbytes <= _CHEAP_LOAD_BYTES
+        self._description = None if is_described_later else _describe(target)
         self.__name__ = target if isinstance(target, str) else _name_of(target)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> T:
@@ -115,7 +118,8 @@ class SharedFunction(Generic[T]):
 
     def _described(self) -> dict[str, Any]:
         if self._description is None:
-            self._description = _describe(self._load_once().target)
+            is_small = self.ref.nbytes <= _CHEAP_LOAD_BYTES  # but the Refs among its arguments may not be
+            self._description = _describe((self.ref.get() if is_small else self._load_once()).target)
         return self._description
 
     @property

@@ -17,7 +17,7 @@ Place = tuple[Any, str]  # a module, class or function, and the name of one of i
 Variables = dict[Place, Any]
 
 _ABSENT = object()
-_SCALARS = (bool, int, float, complex, str, bytes)
+SCALARS = (bool, int, float, complex, str, bytes)
 
 
 @dataclass(eq=False)
@@ -30,7 +30,7 @@ class _Layer:
         ours, theirs = self.variables[place], other.variables[place]
         if self.source == other.source or ours is theirs:
             return True
-        return type(ours) is type(theirs) and type(ours) in _SCALARS and bool(ours == theirs)
+        return type(ours) is type(theirs) and type(ours) in SCALARS and bool(ours == theirs)
 
     def must_wait_for(self, other: _Layer) -> bool:
         shared = self.variables.keys() & other.variables.keys()

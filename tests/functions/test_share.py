@@ -195,12 +195,13 @@ def test_a_global_that_cannot_be_pickled_is_pointed_out(routes, caplog):
     assert "routes.DATA cannot be pickled" in caplog.text
 
 
-def test_it_keeps_the_name_docstring_and_remaining_signature():
+@pytest.mark.parametrize("size", [1, SIZE])
+def test_it_keeps_the_name_docstring_and_remaining_signature(size):
     def train(data, config: dict, rate=0.1, *, labels) -> float:
         pass
 
     train.__doc__ = "A long story. " * 1000
-    task = share(train, np.ones(SIZE), labels=np.ones(SIZE))
+    task = share(train, np.ones(size), labels=np.ones(size))
     blob = pickle.dumps(task)
     assert len(blob) < 1024
     for each in (task, pickle.loads(blob)):
