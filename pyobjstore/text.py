@@ -1,5 +1,8 @@
 """Users' text, such as names and configs, made safe for a terminal and laid out for one."""
 
+import os
+import sys
+import threading
 from collections.abc import Container, Sequence
 
 
@@ -7,6 +10,16 @@ def printable(value: object) -> str:
     """Text that cannot move the cursor or change the terminal's state. Line breaks are escaped too."""
     text = str(value)
     return text if text.isprintable() else "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+
+
+def can_redraw() -> bool:
+    """Whether stderr can have a live display. Only the main thread gets one, since two would garble."""
+    if threading.current_thread() is not threading.main_thread():
+        return False
+    try:
+        return sys.stderr.isatty() and os.environ.get("TERM") not in ("dumb", "unknown")
+    except (AttributeError, ValueError):
+        return False
 
 
 def width_of(text: str) -> int:

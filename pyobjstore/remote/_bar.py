@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import contextlib
 import sys
-import threading
 import time
 from typing import TYPE_CHECKING
+
+from pyobjstore.text import can_redraw
 
 if TYPE_CHECKING:
     from rich.progress import Progress
@@ -23,11 +24,8 @@ class Bar:
         self._progress: Progress | None = None
 
     def show(self, received: int) -> None:
-        # The bars of several threads would garble each other.
-        if time.monotonic() < self._shown_from or threading.current_thread() is not threading.main_thread():
-            return
-        with contextlib.suppress(AttributeError, OSError, ValueError):
-            if sys.stderr.isatty():
+        if time.monotonic() >= self._shown_from and can_redraw():
+            with contextlib.suppress(OSError, ValueError):
                 progress = self._progress or self._start(received)
                 progress.update(progress.task_ids[0], completed=received, refresh=True)
 
@@ -39,19 +37,17 @@ class Bar:
     def _start(self, received: int) -> Progress:
         from rich import console, progress
 
-        terminal = console.Console(file=sys.stderr)
         self._progress = progress.Progress(
             "Fetching",
             progress.BarColumn(),
             progress.DownloadColumn(binary_units=True),
             progress.TransferSpeedColumn(),
             progress.TimeRemainingColumn(),
-            console=terminal,
+            console=console.Console(file=sys.stderr),
             auto_refresh=False,
             transient=True,
             redirect_stdout=False,
             redirect_stderr=False,
-            disable=not terminal.is_interactive,
         )
         self._progress.add_task("", total=self._total, completed=received)
         self._progress.start()

@@ -51,31 +51,33 @@ class _StudyDriver(Search):
         self._experiment = ""
         self._asked: dict[int, Any] = {}
         self._reported: dict[int, int] = {}  # the last step
+        self._earlier: dict[str, Any] = {}  # by link: what the study knew of this experiment before this run
         self._is_over = False
         self.judges = not isinstance(study.pruner, optuna.pruners.NopPruner)
 
     def resume(self, experiment_id: str, recorded: list[Trial]) -> None:
         super().resume(experiment_id, recorded)
         self._experiment = experiment_id
-        if not recorded:
-            return
         known = self._linked_trials()
         for trial in recorded:
             if self._link(trial.number) not in known:  # the study was in memory
                 self._study.add_trial(self._rebuild(trial))
-        known = self._linked_trials()
+        self._earlier = self._linked_trials()
         for trial in recorded:
-            frozen = known[self._link(trial.number)]
+            frozen = self._earlier[self._link(trial.number)]
             if not frozen.state.is_finished():
                 self._asked[trial.number] = self._optuna.Trial(self._study, frozen._trial_id)
                 self._reported[trial.number] = -1 if frozen.last_step is None else frozen.last_step
                 if trial.status in FINISHED:
                     self.finished(trial)
-        self._study.sampler.reseed_rng()  # a seeded sampler would repeat its first proposals
+        if recorded:
+            self._study.sampler.reseed_rng()  # a seeded sampler would repeat its first proposals
 
     def should_prune(self, trial: Trial, step: int, metrics: dict[str, Any]) -> bool:
         asked, index = self._asked.get(trial.number), step - 1
-        if asked is None or index <= self._reported.get(trial.number, -1):  # a retry repeats steps
+        if asked is None:  # the study heard of its end, but the run was cut off before recording that
+            return bool(self._earlier[self._link(trial.number)].state.name == "PRUNED")
+        if index <= self._reported.get(trial.number, -1):  # a retry repeats steps
             return False
         self._reported[trial.number] = index
         asked.report(self._value(metrics), index)
@@ -103,9 +105,14 @@ class _StudyDriver(Search):
                 raise
             self._is_over = True
 
-    def _ask(self, number: int, distributions: Mapping[str, Any] | None = None) -> Any:
-        asked = self._asked[number] = self._study.ask(distributions)
-        asked.set_user_attr(_LINK, self._link(number))
+    def _ask(self, number: int) -> Any:
+        unrecorded = self._earlier.get(self._link(number))
+        if unrecorded is not None and not unrecorded.state.is_finished():  # a run ended as it sampled this
+            asked = self._optuna.Trial(self._study, unrecorded._trial_id)
+        else:
+            asked = self._study.ask()
+            asked.set_user_attr(_LINK, self._link(number))
+        self._asked[number] = asked
         return asked
 
     def _link(self, number: int) -> str:
@@ -183,21 +190,25 @@ class StudySearch(_StudyDriver):
     def propose(self, number: int) -> Proposal | None:
         if number >= self._search.n or self._is_over:
             return None
-        space = self._search.space
-        if isinstance(space, Mapping):
-            kind = self._optuna.distributions.BaseDistribution
-            asked = self._ask(
-                number, {name: value for name, value in space.items() if isinstance(value, kind)}
-            )
-            return Proposal({**space, **asked.params}, self._state_of(asked))
         asked = self._ask(number)
         try:
-            config = space(asked)
-            config = asked.params if config is None else as_config(config, "the space function")
-        except BaseException:
+            config = self._sample(asked)
+        except Exception:
             self._study.tell(self._asked.pop(number), state=self._optuna.trial.TrialState.FAIL)
             raise
         return Proposal(config, self._state_of(asked))
+
+    def _sample(self, asked: Any) -> dict[str, Any]:
+        space = self._search.space
+        if isinstance(space, Mapping):
+            # What study.ask(distributions) does, but by now a resumed run could find this trial.
+            kind = self._optuna.distributions.BaseDistribution
+            return {
+                name: asked._suggest(name, value) if isinstance(value, kind) else value
+                for name, value in space.items()
+            }
+        config = space(asked)
+        return as_config(asked.params if config is None else config, "the space function")
 
     def close(self) -> None:
         self._study.pruner = self._own_pruner

@@ -9,7 +9,7 @@ from typing import Any
 
 from pyobjstore.trials._configs import SavedConfig
 from pyobjstore.trials._errors import ExperimentError, ExperimentNotFoundError
-from pyobjstore.trials._folder import layout
+from pyobjstore.trials._folder import layout, lock
 from pyobjstore.trials._folder.jsonl import read_lines
 from pyobjstore.trials._results import Results
 from pyobjstore.trials._trial import FINISHED, Trial
@@ -19,7 +19,7 @@ def load(directory: str | os.PathLike[str]) -> Results:
     """The experiment in a folder, as it is now. Nothing is unpickled until a config or checkpoint is used."""
     folder = absolute(directory)
     manifest = read_manifest(folder)
-    running = layout.is_running(folder)  # before the events, lest a run that ends meanwhile look killed
+    running = lock.is_held(folder)  # before the events, lest a run that ends meanwhile look killed
     trials = read_trials(folder)
     for trial in trials:
         if trial.status not in FINISHED and not running:

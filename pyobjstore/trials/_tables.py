@@ -10,8 +10,9 @@ import json
 from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any
 
-from pyobjstore.trials._trial import Record, Trial, show
-from pyobjstore.trials._values import flatten
+from pyobjstore.text import aligned
+from pyobjstore.trials._trial import Record, Trial
+from pyobjstore.trials._values import flatten, show
 
 if TYPE_CHECKING:
     import pyarrow
@@ -107,8 +108,7 @@ def overview(trials: Sequence[Trial], metric: str | None) -> list[list[str]]:
 
 
 def as_text(table: list[list[str]]) -> str:
-    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
-    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in table)
+    return "\n".join(aligned(table))
 
 
 def as_html(table: list[list[str]], caption: str) -> str:

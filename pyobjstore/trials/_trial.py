@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import html
-import logging
 import re
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -11,13 +10,12 @@ from typing import Any, NamedTuple
 import pyobjstore
 from pyobjstore.text import printable
 from pyobjstore.trials._configs import PackedConfig, SavedConfig, unchanged, unpack
-from pyobjstore.trials._errors import ExperimentError
 from pyobjstore.trials._folder import layout
+from pyobjstore.trials._folder.checkpoints import latest_checkpoint
 from pyobjstore.trials._folder.jsonl import read_lines
-from pyobjstore.trials._values import flatten
+from pyobjstore.trials._values import flatten, pairs, show
 
 FINISHED = ("done", "failed", "pruned")
-logger = logging.getLogger("pyobjstore.trials")
 
 
 class Record(NamedTuple):
@@ -132,33 +130,3 @@ def summarise(traceback: str) -> str:
 
 def _parse_record(line: dict[str, Any]) -> Record:
     return Record(line["attempt"], line["step"], line["time"], line.get("last", False), dict(line["metrics"]))
-
-
-def latest_checkpoint(folder: str) -> tuple[layout.CheckpointFile, pyobjstore.Ref[Any]] | None:
-    """Load the latest checkpoint that is intact. Raises ExperimentError if there are only damaged ones."""
-    while files := layout.checkpoint_files(folder):
-        problems = []
-        for file in files:
-            try:
-                ref = pyobjstore.load(f"{folder}/{file.name}")
-            except pyobjstore.StoreFullError:
-                raise
-            except (OSError, pyobjstore.Error) as error:
-                problems.append(f"Cannot load {folder}/{file.name}: {error}")
-            else:
-                if problems:
-                    logger.warning(printable(f"{problems[0]} Using the earlier {file.name}."))
-                return file, ref
-        if files == layout.checkpoint_files(folder):  # otherwise a running trial has just replaced them
-            raise ExperimentError(problems[0])
-    return None
-
-
-def show(value: Any, width: int = 40) -> str:
-    text = printable(f"{value:.5g}" if isinstance(value, float) else str(value))
-    return text if len(text) <= width else text[: width - 3] + "..."
-
-
-def pairs(values: dict[str, Any], limit: int = 10) -> str:
-    items = [f"{show(key)}: {show(value)}" for key, value in flatten(values).items()]
-    return "{" + ", ".join(items[:limit] + ["..."] * (len(items) > limit)) + "}"

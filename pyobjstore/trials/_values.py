@@ -12,6 +12,8 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
+from pyobjstore.text import printable, shorten
+
 ATOMS = frozenset({type(None), bool, int, float, str})
 _BRIEF_ITEMS = 256
 INT_LIMIT = 10**4000  # Python refuses to write or read 4,300 decimal digits
@@ -108,3 +110,12 @@ def cost(metrics: Mapping[str, Any], metric: str, mode: str) -> float | None:
     if value is None or value != value:
         return None
     return value if mode == "min" else -value
+
+
+def show(value: Any, width: int = 40) -> str:
+    return shorten(printable(f"{value:.5g}" if isinstance(value, float) else value), width)
+
+
+def pairs(values: dict[str, Any], limit: int = 10) -> str:
+    items = [f"{show(key)}: {show(value)}" for key, value in flatten(values).items()]
+    return "{" + ", ".join(items[:limit] + ["..."] * (len(items) > limit)) + "}"

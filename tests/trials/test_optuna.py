@@ -132,3 +132,38 @@ def test_a_resumed_study_knows_each_trial_once(run_here, optuna, tmp_path, kept,
     sampled = [trial.config["x"] for trial in results]
     assert states(study) == ["COMPLETE"] * 5 and len(set(sampled)) == 5
     assert [(trial.params["x"], trial.value) for trial in study.trials] == [(x, x) for x in sampled]
+
+
+@pytest.mark.parametrize("form", ["dict", "function"])
+def test_a_trial_that_was_being_sampled_at_a_signal_is_the_next_one_after_resume(run_here, optuna, form):
+    class Interrupting(optuna.samplers.RandomSampler):
+        def sample_independent(self, study, trial, *rest):
+            if trial.number == 1 and not signals:
+                signals.append(signal.SIGTERM)
+                signal.raise_signal(signal.SIGTERM)
+            return super().sample_independent(study, trial, *rest)
+
+    def suggest(trial):
+        return {name: trial.suggest_float(name, 0, 9) for name in ("loss", "free")}
+
+    signals, study = [], optuna.create_study(sampler=Interrupting())
+    for loss in range(3):
+        study.enqueue_trial({"loss": loss})
+    distributions = dict.fromkeys(["loss", "free"], optuna.distributions.FloatDistribution(0, 9))
+    search = trials.OptunaSearch(study, distributions if form == "dict" else suggest, 3)
+    with pytest.raises(SystemExit):
+        run_here(echo, search, **MINIMISE)
+    results = run_here(echo, search, resume=True, **MINIMISE)
+    assert [trial.config["loss"] for trial in results] == [trial.value for trial in study.trials] == [0, 1, 2]
+
+
+def test_a_trial_that_the_study_has_pruned_stays_pruned_if_its_end_was_not_recorded(
+    run_here, optuna, directory
+):
+    study = optuna.create_study(pruner=optuna.pruners.ThresholdPruner(upper=1))
+    search = trials.OptunaSearch(study, {"level": 2}, 1)
+    run_here(flat, search, **MINIMISE)
+    events = directory / "events.jsonl"
+    events.write_bytes(events.read_bytes()[:-20])
+    assert statuses(run_here(flat, search, resume=True, **MINIMISE)) == ["pruned"]
+    assert states(study) == ["PRUNED"]

@@ -91,5 +91,5 @@ def test_a_mistyped_stop_key_is_pointed_out_while_the_trials_still_run(run_here,
             (tmp_path / "warned").touch()
 
     monkeypatch.setattr(progress, "_PATIENCE_SECONDS", 0)
-    monkeypatch.setattr(progress.logger, "warning", warning)
+    monkeypatch.setattr(progress._log, "warning", warning)
     assert run_here(Endless, [{"done_at": 2}], stop={"cuont": 5})[0].status == "done"

@@ -143,6 +143,26 @@ def test_a_signal_that_reaches_the_workers_too_fails_no_trial(run_here, director
     assert statuses(trials.load(directory)) == ["interrupted"]
 
 
+def test_a_forked_child_that_outlives_a_killed_driver_does_not_keep_the_experiment(run_here, directory):
+    script = """
+        import os, signal, sys
+        from pyobjstore import trials
+
+        def configs():
+            if not os.fork():  # as a multiprocessing.Pool would
+                print("forked", flush=True)
+                sys.stdin.read()
+                os._exit(0)
+            os.kill(os.getpid(), signal.SIGKILL)
+            yield {}
+
+        trials.run(len, configs(), directory=sys.argv[1])
+    """
+    with start_script(script, directory) as process:
+        assert process.stdout.readline() == "forked\n" and process.wait(60) == -signal.SIGKILL
+        assert statuses(run_here(echo, [{}], resume=True)) == ["done"]
+
+
 def test_with_nothing_to_resume_it_starts_afresh_and_a_finished_run_is_not_repeated(run):
     first = run(lambda config: {"at": time.time() + 1 / config["i"]}, numbered(3), resume=True)
     again = run(echo, numbered(4), resume=True)

@@ -13,9 +13,9 @@ from pyobjstore.trials._driver.live import LiveTrial
 from pyobjstore.trials._driver.progress import Progress
 from pyobjstore.trials._driver.records import Records
 from pyobjstore.trials._errors import ExperimentError
-from pyobjstore.trials._folder.checkpoints import Checkpoint, Saver, size_with_contents
+from pyobjstore.trials._folder.checkpoints import Checkpoint, Saver, latest_checkpoint, size_with_contents
 from pyobjstore.trials._folder.layout import CheckpointFile, checkpoint_files
-from pyobjstore.trials._trial import Trial, latest_checkpoint
+from pyobjstore.trials._trial import Trial
 
 _RETRY_SECONDS = 5.0
 _LOADED_OBJECTS = 16

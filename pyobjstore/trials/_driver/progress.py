@@ -3,27 +3,28 @@
 from __future__ import annotations
 
 import contextlib
+import logging
 import math
-import os
 import queue
 import sys
-import threading
 import time
 from collections import Counter, deque
 from collections.abc import Iterable
 from typing import Any
 
-from pyobjstore.text import printable
+from pyobjstore.text import can_redraw, printable
 from pyobjstore.trials import _tables
 from pyobjstore.trials._results import Results, describe_counts, describe_keys
 from pyobjstore.trials._searches import Goal
-from pyobjstore.trials._trial import Trial, logger, pairs, show, summarise
-from pyobjstore.trials._values import cost, flatten, number_at
+from pyobjstore.trials._trial import Trial, summarise
+from pyobjstore.trials._values import cost, flatten, number_at, pairs, show
 
 _ROWS = 12
 _MAX_WARNINGS = 50
 _KINDS_OF_FAILURE = 5
 _PATIENCE_SECONDS = 10.0  # before keys that running trials lack are pointed out
+
+_log = logging.getLogger("pyobjstore.trials")
 
 
 class _Lines:
@@ -94,12 +95,7 @@ def _choose_display() -> _Lines:
     shell = getattr(sys.modules.get("IPython"), "get_ipython", lambda: None)()
     if hasattr(shell, "kernel"):
         return _Notebook()
-    if threading.current_thread() is not threading.main_thread():  # two live tables would garble each other
-        return _Lines()
-    with contextlib.suppress(AttributeError, ValueError):
-        if sys.stderr.isatty() and os.environ.get("TERM") not in ("dumb", "unknown"):
-            return _Terminal()
-    return _Lines()
+    return _Terminal() if can_redraw() else _Lines()
 
 
 class Progress:
@@ -139,7 +135,7 @@ class Progress:
         text = "Interrupted before any trial started."
         if directory is not None:
             text = f"Interrupted. To continue, run again with directory={directory!r}, resume=True."
-        logger.warning("%s", text)
+        _log.warning("%s", text)
         return text
 
     def reported(self, metrics: dict[str, Any]) -> None:
@@ -178,7 +174,7 @@ class Progress:
             text = printable(self._new_warnings.get())
             if text not in self.warnings:
                 self.warnings.append(text)
-                logger.warning("%s", text)
+                _log.warning("%s", text)
                 del self.warnings[_MAX_WARNINGS // 2 : -_MAX_WARNINGS // 2]
 
     def _complain(self, when: str) -> None:
@@ -209,7 +205,7 @@ class Progress:
             self._draw([trial for trial in results if trial.status == "interrupted"], final=True)
         self.show_warnings()
         if failures := summarise_failures(results):
-            logger.warning("%s", "\n".join(map(printable, failures.splitlines())))
+            _log.warning("%s", "\n".join(map(printable, failures.splitlines())))
         if complete:
             self.say(f"{describe_counts(results.counts)} in {time.monotonic() - self._began:.1f} s.")
             if self._best:

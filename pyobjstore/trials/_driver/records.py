@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import base64
-import contextlib
 import os
 import re
 import time
@@ -13,8 +12,8 @@ from typing import Any
 from pyobjstore.trials import _tables
 from pyobjstore.trials._configs import PackedConfig, SavedConfig, is_plain, snapshot
 from pyobjstore.trials._errors import ExperimentError, ExperimentExistsError
-from pyobjstore.trials._folder import layout
-from pyobjstore.trials._folder.files import Writer, open_to_write, save_object, write_whole
+from pyobjstore.trials._folder import layout, lock
+from pyobjstore.trials._folder.files import Writer, save_object, write_whole
 from pyobjstore.trials._folder.jsonl import encode_line, prepare_to_append
 from pyobjstore.trials._reading import apply_config, read_manifest, read_trials
 from pyobjstore.trials._trial import FINISHED, Record, Trial
@@ -47,14 +46,11 @@ class Records:
         self._events: list[bytes] = []
         self._object_names: dict[str, str] = {}  # by token
         try:
-            self._lock = open_to_write(f"{directory}/{layout.LOCK}", 0)
+            self._lock = lock.acquire(directory)
+        except ExperimentExistsError:
+            raise
         except OSError as error:
             raise self._unwritable(error) from None
-        if not layout.try_lock(self._lock):
-            os.close(self._lock)
-            raise ExperimentExistsError(
-                f"An experiment is running in {directory}. Wait for it, or give another directory."
-            )
 
     @property
     def id(self) -> str:
@@ -249,6 +245,4 @@ class Records:
             )
 
     def close(self) -> None:
-        layout.unlock(self._lock)
-        with contextlib.suppress(OSError):
-            os.close(self._lock)
+        lock.release(self._lock)

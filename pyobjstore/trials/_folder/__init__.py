@@ -1,8 +1,9 @@
 """The files of an experiment (docs/formats/experiments.md). Nothing here knows what a trial is.
 
-layout.py       their names, and the lock
+layout.py       their names
+lock.py         one run at a time
 files.py        writing that survives a full disk
 jsonl.py        lines that are appended, and may be cut short
-checkpoints.py  the thread that saves checkpoints
+checkpoints.py  the thread that saves checkpoints, and loading the latest
 mirror.py       the thread that copies the folder to sync_to
 """

@@ -1,8 +1,9 @@
-"""Checkpoints on their way from the store to the disk, written by a thread so that no trial waits."""
+"""Checkpoints between the store and the disk. A thread writes them, so that no trial waits."""
 
 from __future__ import annotations
 
 import contextlib
+import logging
 import os
 import threading
 import time
@@ -10,7 +11,9 @@ from collections import deque
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from pyobjstore import Ref
+from pyobjstore import Error, Ref, StoreFullError, load
+from pyobjstore.text import printable
+from pyobjstore.trials._errors import ExperimentError
 from pyobjstore.trials._folder.files import Cancelled, save_object
 from pyobjstore.trials._folder.layout import CheckpointFile, checkpoint_files
 
@@ -18,6 +21,8 @@ _TRIES = 3
 _RETRY_SECONDS = 0.1
 _BACKLOG_BYTES = 64 << 20
 _BACKLOG_COUNT = 64
+
+_log = logging.getLogger("pyobjstore.trials")
 
 
 class Checkpoint(NamedTuple):
@@ -33,6 +38,26 @@ def size_with_contents(ref: Ref[Any]) -> int:
         seen.update(inner)
         unvisited += inner
     return sum(found.nbytes for found in seen)
+
+
+def latest_checkpoint(folder: str) -> tuple[CheckpointFile, Ref[Any]] | None:
+    """Load the latest checkpoint that is intact. Raises ExperimentError if there are only damaged ones."""
+    while files := checkpoint_files(folder):
+        problems = []
+        for file in files:
+            try:
+                ref = load(f"{folder}/{file.name}")
+            except StoreFullError:
+                raise
+            except (OSError, Error) as error:
+                problems.append(f"Cannot load {folder}/{file.name}: {error}")
+            else:
+                if problems:
+                    _log.warning(printable(f"{problems[0]} Using the earlier {file.name}."))
+                return file, ref
+        if files == checkpoint_files(folder):  # otherwise a running trial has just replaced them
+            raise ExperimentError(problems[0])
+    return None
 
 
 class Saver:
