@@ -12,6 +12,7 @@
 /* Their pages are the store's own, but count in the process's resident size. */
 #define SPARE_BYTES_MAX (128 * MIB)
 #define SCAN_SECONDS_FREE 10e-6 /* what a new mapping costs at the least */
+#define FADING 0.9
 
 /* The program may have closed the descriptor, and the number may be another file's by now. */
 static bool has_pagemap(const spare_mappings *spares) {
@@ -53,36 +54,35 @@ static void unmap_oldest(spare_mappings *spares) {
     os_unmap(oldest.start, oldest.size);
 }
 
-char *spare_take(pos_store *store, uint64_t offset, uint64_t size) {
+bool spare_take(pos_store *store, file_mapping *wanted) {
     spare_mappings *spares = &store->spares;
-    char *start = NULL;
+    file_mapping found = {0};
     pthread_mutex_lock(&store->gate);
-    for (unsigned index = spares->count; !start && index--;)
-        if (spares->kept[index].offset == offset && spares->kept[index].size == size)
-            start = remove_at(spares, index).start;
+    for (unsigned index = spares->count; !found.start && index--;)
+        if (spares->kept[index].offset == wanted->offset && spares->kept[index].size == wanted->size)
+            found = remove_at(spares, index);
     /* mlockall copies every private mapping, idle ones too, from its first page on. */
-    if (start && !is_unwritten(spares, start, store->label.page_size)) {
-        os_unmap(start, size);
-        start = NULL;
-    }
+    bool is_good = found.start && is_unwritten(spares, found.start, store->label.page_size);
     pthread_mutex_unlock(&store->gate);
-    return start;
+    if (is_good) *wanted = found;
+    else if (found.start) os_unmap(found.start, found.size);
+    return is_good;
 }
 
 /* A scan visits every page that any earlier view touched. If views touch few, it is better to start anew. */
-static bool is_worth_keeping(spare_mappings *spares, const file_mapping *mapping, double opened_at) {
+static bool is_worth_keeping(spare_mappings *spares, file_mapping *mapping) {
     double closed_at = os_now_seconds();
+    mapping->longest_use = MAX(closed_at - mapping->opened_at, mapping->longest_use * FADING);
     return is_unwritten(spares, mapping->start, mapping->size) &&
-           os_now_seconds() - closed_at <= SCAN_SECONDS_FREE + (closed_at - opened_at) / 2;
+           os_now_seconds() - closed_at <= SCAN_SECONDS_FREE + mapping->longest_use / 2;
 }
 
-bool spare_keep(pos_store *store, const file_mapping *mapping, double opened_at) {
+bool spare_keep(pos_store *store, file_mapping *mapping) {
     if (mapping->size > SPARE_BYTES_MAX) return false;
     spare_mappings *spares = &store->spares;
     pthread_mutex_lock(&store->gate);
     /* What the last owner set with mprotect or madvise must not reach the next. */
-    bool keep = is_worth_keeping(spares, mapping, opened_at) &&
-                !os_allow_writes(mapping->start, mapping->size) &&
+    bool keep = is_worth_keeping(spares, mapping) && !os_allow_writes(mapping->start, mapping->size) &&
                 !os_set_inherited(mapping->start, mapping->size, true);
     if (keep) {
         while (spares->count == SPARES_MAX || spares->bytes + mapping->size > SPARE_BYTES_MAX)

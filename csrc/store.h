@@ -43,6 +43,8 @@ typedef struct {
 typedef struct {
     char *start;
     uint64_t size, offset;
+    double opened_at;   /* by its present view */
+    double longest_use; /* of those before, fading with each; the first includes the page faults */
 } file_mapping;
 
 #define SPARES_MAX 64
@@ -243,10 +245,9 @@ pos_status spill_fail(pos_store *store, int error, uint64_t size);
 pos_status spill_open_whole(pos_store *store, pos_id id, uint64_t size, int flags, int *fd);
 
 /* spare.c (unlocked). Only for private mappings of the store's own file. */
-char *spare_take(pos_store *store, uint64_t offset, uint64_t size); /* NULL if there is none */
-bool spare_keep(pos_store *store, const file_mapping *mapping,
-                double opened_at);          /* if not, the caller unmaps it */
-void spare_forget_parent(pos_store *store); /* in a forked child, with the gate */
+bool spare_take(pos_store *store, file_mapping *wanted);  /* by its offset and size */
+bool spare_keep(pos_store *store, file_mapping *mapping); /* if not, the caller unmaps it */
+void spare_forget_parent(pos_store *store);               /* in a forked child, with the gate */
 void spare_release_all(pos_store *store);
 
 /* access.c: the way in and out for every public call (unlocked) */
@@ -298,7 +299,6 @@ struct store_view {
     use_kind pin;
     void *copy; /* if the data is plain memory of this process */
     file_mapping mapping;
-    double mapped_at;
     bool may_be_spared; /* its mapping has been private, and of the store's file, all along */
 
     /* Drafts only. */

@@ -71,11 +71,10 @@ bool view_map(store_view *view, bool shared) {
     view->mapping.offset = ROUND_DOWN(start, step);
     view->mapping.size = ROUND_UP(start + view->public.size, step) - view->mapping.offset;
     view->may_be_spared = !shared && in_memory(view->place);
-    char *mapped =
-        view->may_be_spared ? spare_take(view->store, view->mapping.offset, view->mapping.size) : NULL;
-    if (!mapped && (shared || may_map())) mapped = map_file(view, shared);
-    if (!(view->mapping.start = mapped)) return false;
-    view->mapped_at = os_now_seconds();
+    bool reused = view->may_be_spared && spare_take(view->store, &view->mapping);
+    if (!reused && (shared || may_map())) view->mapping.start = map_file(view, shared);
+    if (!view->mapping.start) return false;
+    view->mapping.opened_at = os_now_seconds();
     mappings++;
     view->public.data = view->mapping.start + (start - view->mapping.offset);
     return true;
@@ -118,7 +117,7 @@ void view_unpin(store_view *view) {
 
 void view_free(store_view *view) {
     if (view->mapping.start) {
-        if (!view->may_be_spared || !spare_keep(view->store, &view->mapping, view->mapped_at))
+        if (!view->may_be_spared || !spare_keep(view->store, &view->mapping))
             os_unmap(view->mapping.start, view->mapping.size);
         mappings--;
     }
