@@ -112,7 +112,7 @@ class ConfigPacker:
 def unchanged(config: dict[str, Any], packed: PackedConfig) -> bool:
     """A generator may yield one array or estimator again and again, changing it in between."""
     try:
-        return ConfigPacker().pack(config).data == packed.data
+        return not packed.has_large_values and ConfigPacker().pack(config).data == packed.data
     except pyobjstore.Error:
         return False
 

@@ -150,6 +150,23 @@ def test_a_config_that_contains_itself_is_refused_with_the_cause(run_here, direc
     assert statuses(trials.load(directory)) == ["done"]
 
 
+@pytest.mark.parametrize("recovers", [True, False])
+def test_a_large_value_that_the_disk_refuses_is_kept_and_saved_later(run_here, directory, recovers):
+    def configs():
+        (directory / "objects").touch()
+        values = np.empty(9999)
+        for i in range(2):
+            values[:] = i
+            yield {"values": values}
+        if recovers:
+            (directory / "objects").unlink()
+
+    results = run_here(lambda _: None, configs())
+    for shown in [results, trials.load(directory)] if recovers else [results]:
+        assert [trial.config["values"][-1] for trial in shown] == [0, 1]
+    assert recovers or "cannot resume" in results.warnings[-1]
+
+
 def test_an_integer_too_long_for_json_ends_no_run(run_here, directory):
     results = run_here(echo, [{"n": 10**5000}, {"n": 10**400}], metric="n", mode="max")
     assert column(results, "n") == [hex(10**5000), 10**400]

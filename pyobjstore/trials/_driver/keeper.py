@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import os
 import time
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -30,13 +31,16 @@ class Keeper:
         self.progress = progress
         self.settling: list[Trial] = []  # finished, with a checkpoint on its way to the disk
         self._unsaved: list[Trial] = []  # finished, with a checkpoint that the disk refused
+        self._late_objects: list[str] = []  # the files of config values that the disk refused at first
         self._retry_at = 0.0
         self._packer = ConfigPacker()
         self._loaded: dict[str, Ref[Any]] = {}
 
     def pack(self, config: dict[str, Any]) -> PackedConfig:
         packed = self._packer.pack(config)
-        self.records.save_objects(packed)
+        for path, ref in self.records.save_objects(packed):
+            self.saver.submit_object(path, ref)
+            self._late_objects.append(path)
         return packed
 
     def reload(self, live: LiveTrial) -> None:
@@ -66,14 +70,14 @@ class Keeper:
 
     def settle(self) -> None:
         """Record the finished trials whose checkpoints have been dealt with."""
-        if self._unsaved and time.monotonic() > self._retry_at:
+        if time.monotonic() > self._retry_at:
             self._retry_unsaved()
         settled = [trial for trial in self.settling if not self.saver.is_pending(trial.folder)]
         if not settled:
             return
         self.settling = [trial for trial in self.settling if trial not in settled]
         for trial in settled:
-            if self.saver.unsaved(trial.folder):
+            if self.saver.was_refused(trial.folder):
                 self._unsaved.append(trial)
             else:
                 self._record_end(trial)
@@ -93,7 +97,7 @@ class Keeper:
     def _collect_saved(self) -> None:
         waiting, self._unsaved = self._unsaved, []
         for trial in waiting:
-            if self.saver.is_pending(trial.folder) or self.saver.unsaved(trial.folder):
+            if self.saver.is_pending(trial.folder) or self.saver.was_refused(trial.folder):
                 self._unsaved.append(trial)
             else:
                 self._record_end(trial)
@@ -118,6 +122,8 @@ class Keeper:
                 f"The last checkpoints of {len(lacking)} finished trials, such as trial {lacking[0].number}, "
                 "are only in memory. resume=True makes them again."
             )
+        if not all(map(os.path.exists, self._late_objects)):
+            self.progress.warn("Some large config values are only in memory. Their trials cannot resume.")
         for trial in self.settling:
             self.progress.finished(trial)
         self.records.finish()

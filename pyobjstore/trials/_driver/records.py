@@ -9,6 +9,7 @@ import time
 from collections.abc import Callable
 from typing import Any
 
+from pyobjstore import Ref
 from pyobjstore.trials import _tables
 from pyobjstore.trials._configs import PackedConfig, SavedConfig, is_plain, snapshot
 from pyobjstore.trials._errors import ExperimentError, ExperimentExistsError
@@ -44,7 +45,7 @@ class Records:
         self._changed = changed
         self._writer = Writer(warn, changed)
         self._events: list[bytes] = []
-        self._object_names: dict[str, str] = {}  # by token
+        self._object_paths: dict[str, str] = {}  # by token
         try:
             self._lock = lock.acquire(directory)
         except ExperimentExistsError:
@@ -119,21 +120,22 @@ class Records:
             if name.isdecimal() and name not in recorded:
                 os.rename(f"{parent}/{name}", f"{parent}/{name}-unrecorded-{os.urandom(3).hex()}")
 
-    def save_objects(self, packed: PackedConfig) -> None:
-        """Write the files that a config's record will name. This can take long, and may be interrupted."""
+    def save_objects(self, packed: PackedConfig) -> list[tuple[str, Ref[Any]]]:
+        """Write the files that a config's record will name, and give those that the disk refuses.
+
+        This can take long, and may be interrupted.
+        """
+        refused = []
         for ref in packed.refs:
-            if ref.token not in self._object_names:
-                name = f"{os.urandom(8).hex()}.pos"
-                path = f"{self.directory}/{layout.OBJECTS}/{name}"
+            if ref.token not in self._object_paths:
+                path = f"{self.directory}/{layout.OBJECTS}/{os.urandom(8).hex()}.pos"
                 try:
                     save_object(ref, path)
-                except OSError as error:
-                    self._warn(
-                        f"Cannot save a large config value ({error.strerror}). Its trials cannot resume."
-                    )
-                    return
-                self._object_names[ref.token] = name
-                self._changed(path)
+                    self._changed(path)
+                except OSError:
+                    refused.append((path, ref))
+                self._object_paths[ref.token] = path
+        return refused
 
     def add_trial(self, config: dict[str, Any], packed: PackedConfig, search_state: Any) -> Trial:
         trial = Trial(self.directory, self.trials[-1].number + 1 if self.trials else 0)
@@ -150,12 +152,12 @@ class Records:
             trial.config_summary = {
                 str(plain(key)): plain(value, brief=True) for key, value in config.items()
             }
-            names = [self._object_names.get(ref.token, "unsaved") for ref in packed.refs]
+            paths = [self._object_paths[ref.token] for ref in packed.refs]
+            names = list(map(os.path.basename, paths))
             fields |= {"pickle": base64.b64encode(packed.data).decode(), "objects": names}
-            if packed.has_large_values and "unsaved" not in names:  # so that they do not pile up in memory
-                paths = [f"{self.directory}/{layout.OBJECTS}/{name}" for name in names]
+            if packed.has_large_values and all(map(os.path.exists, paths)):  # lest they pile up in memory
                 trial._config = SavedConfig(packed.data, paths)
-            elif not packed.has_large_values:
+            else:
                 trial._as_given = packed
         self._write_summary(trial)
         self._event("config", trial, config=trial.config_summary, **fields)

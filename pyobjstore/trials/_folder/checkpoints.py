@@ -31,6 +31,13 @@ class Checkpoint(NamedTuple):
     nbytes: int
 
 
+class _File(NamedTuple):
+    path: str
+    ref: Ref[Any]
+    nbytes: int
+    kind: str  # for warnings
+
+
 def size_with_contents(ref: Ref[Any]) -> int:
     seen, unvisited = {ref}, [ref]
     while unvisited:
@@ -68,19 +75,27 @@ class Saver:
         self._warn = warn
         self._changed = changed
         self._condition = threading.Condition()
-        self._queues: dict[str, deque[Checkpoint]] = {}  # by trial folder, which take turns
+        self._queues: dict[str, deque[_File]] = {}  # by trial folder, or an object's path; they take turns
         self._writing: str | None = None
         self._count = self._nbytes = 0
-        self._unsaved: dict[str, Checkpoint] = {}
+        self._unsaved: dict[str, _File] = {}
         self._thread: threading.Thread | None = None
         self._closing = False
         self._trouble = False
 
     def submit(self, folder: str, checkpoint: Checkpoint) -> None:
+        path = f"{folder}/{checkpoint.file.name}"
+        self._enqueue(folder, _File(path, checkpoint.ref, checkpoint.nbytes, "checkpoint"))
+
+    def submit_object(self, path: str, ref: Ref[Any]) -> None:
+        """For a config's value that the disk has refused, and that is retried like a checkpoint."""
+        self._enqueue(path, _File(path, ref, 0, "large config value"))
+
+    def _enqueue(self, folder: str, file: _File) -> None:
         with self._condition:
             queue = self._queues.setdefault(folder, deque())
-            queue.append(checkpoint)
-            self._account(checkpoint, 1)
+            queue.append(file)
+            self._account(file, 1)
             if self._keep is not None and len(queue) > self._keep:
                 self._account(queue.popleft(), -1)
             self._unsaved.pop(folder, None)
@@ -97,13 +112,13 @@ class Saver:
         with self._condition:
             return folder in self._queues or folder == self._writing
 
-    def unsaved(self, folder: str) -> Checkpoint | None:
-        """A trial's last checkpoint, if the disk has refused it."""
-        return self._unsaved.get(folder)
+    def was_refused(self, folder: str) -> bool:
+        """Whether the disk has refused a trial's last checkpoint."""
+        return folder in self._unsaved
 
     def retry_unsaved(self) -> None:
-        for folder, checkpoint in self._unsaved.copy().items():
-            self.submit(folder, checkpoint)
+        for folder, file in self._unsaved.copy().items():
+            self._enqueue(folder, file)
 
     def wait(self, timeout: float) -> bool:
         with self._condition:
@@ -119,9 +134,9 @@ class Saver:
         if self._thread is not None:
             self._thread.join(0.1)
 
-    def _account(self, checkpoint: Checkpoint, sign: int) -> None:
+    def _account(self, file: _File, sign: int) -> None:
         self._count += sign
-        self._nbytes += sign * checkpoint.nbytes
+        self._nbytes += sign * file.nbytes
 
     def _work(self) -> None:
         with contextlib.suppress(Cancelled):
@@ -134,31 +149,30 @@ class Saver:
             self._check()
             folder = self._writing = next(iter(self._queues))
             queue = self._queues.pop(folder)
-            checkpoint = queue.popleft()
+            file = queue.popleft()
             if queue:
                 self._queues[folder] = queue
-        saved = self._save(folder, checkpoint)
+        saved = self._save(folder, file)
         with self._condition:
             if not saved and folder not in self._queues:
-                self._unsaved[folder] = checkpoint
+                self._unsaved[folder] = file
             self._writing = None
-            self._account(checkpoint, -1)
+            self._account(file, -1)
             self._condition.notify_all()
 
-    def _save(self, folder: str, checkpoint: Checkpoint) -> bool:
-        path = f"{folder}/{checkpoint.file.name}"
+    def _save(self, folder: str, file: _File) -> bool:
         # A disk that has just refused one checkpoint must not hold up every other.
         for attempt in range(1 if self._trouble else _TRIES):
             time.sleep(attempt * _RETRY_SECONDS)
             try:
-                save_object(checkpoint.ref, path, self._check)
+                save_object(file.ref, file.path, self._check)
             except Exception as error:
                 cause = getattr(error, "strerror", None) or error
-                self._warn(f"Cannot save a checkpoint ({cause}). The run goes on, and retries.")
+                self._warn(f"Cannot save a {file.kind} ({cause}). The run goes on, and retries.")
             else:
                 self._trouble = False
                 self._delete_old(folder)
-                self._changed(path)
+                self._changed(file.path)
                 return True
         self._trouble = True
         return False
