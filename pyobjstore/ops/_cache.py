@@ -1,19 +1,18 @@
 """The cache's folders (docs/formats/op-cache.md): one slot for each request, and in it finished builds.
 
-A build is made in a private folder, appears by one rename, and is never changed afterwards.
+A build is made in a private folder, appears by one rename, and its files are never changed afterwards.
 """
 
 from __future__ import annotations
 
 import contextlib
 import errno
-import functools
 import itertools
 import os
 import re
 import shutil
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
@@ -27,6 +26,7 @@ from pyobjstore.ops._request import StrPath, absolute
 
 LIBRARY = "op.so"
 _MANIFEST = "manifest"
+_NOTE_PREFIX = "verified-"
 _BUILD_PREFIX = "build-"
 _PRIVATE_PREFIX = "private-"
 _ABANDONED_SECONDS = 24 * 3600
@@ -106,9 +106,18 @@ def _is_intact(folder: str, manifest: Record) -> bool:
         return False
 
 
+def _all_absent(paths: Iterable[str]) -> bool:
+    return not any(os.access(path, os.F_OK) for path in paths)
+
+
 def _usable_build(folder: str) -> Build | None:
     manifest = read_record(f"{folder}/{_MANIFEST}")
-    if manifest and unchanged(manifest["inputs"], manifest["absent"]) and _is_intact(folder, manifest):
+    if (
+        manifest
+        and _all_absent(manifest["absent"])
+        and unchanged(manifest["inputs"], f"{folder}/{_NOTE_PREFIX}")
+        and _is_intact(folder, manifest)
+    ):
         with contextlib.suppress(OSError):  # a read-only cache still serves
             os.utime(folder)
         return Build(f"{folder}/{LIBRARY}", manifest)
@@ -201,7 +210,7 @@ def _slots(cache_dir: StrPath | None) -> list[str]:
     ]
 
 
-def _entries(slot: str, digest_of: Callable[[str], str]) -> Iterator[CacheEntry]:
+def _entries(slot: str) -> Iterator[CacheEntry]:
     for folder in _children(slot, _BUILD_PREFIX):
         manifest = read_record(f"{folder}/{_MANIFEST}")
         if manifest is None or not _is_intact(folder, manifest):
@@ -210,7 +219,7 @@ def _entries(slot: str, digest_of: Callable[[str], str]) -> Iterator[CacheEntry]
             # A relative path means something only in the builder's working folder.
             inputs = {path: entry for path, entry in manifest["inputs"].items() if os.path.isabs(path)}
             absent = filter(os.path.isabs, manifest["absent"])
-            state = "ready" if unchanged(inputs, absent, digest_of) else "stale"
+            state = "ready" if _all_absent(absent) and unchanged(inputs) else "stale"
         try:
             nbytes, last_used = sum(map(os.path.getsize, _children(folder))), os.stat(folder).st_mtime
         except FileNotFoundError:  # pruned meanwhile
@@ -222,8 +231,7 @@ def _entries(slot: str, digest_of: Callable[[str], str]) -> Iterator[CacheEntry]
 
 def list_cache(cache_dir: StrPath | None = None) -> list[CacheEntry]:
     """The builds in the cache, the most recently used first."""
-    digest_of = functools.cache(file_digest)  # every build names the compiler, which is tens of megabytes
-    entries = [entry for slot in _slots(cache_dir) for entry in _entries(slot, digest_of)]
+    entries = [entry for slot in _slots(cache_dir) for entry in _entries(slot)]
     return sorted(entries, key=lambda entry: entry.last_used, reverse=True)
 
 

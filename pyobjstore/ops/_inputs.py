@@ -5,15 +5,20 @@ Contents decide. A file's stamp (size, times, inode) only saves reading it again
 
 from __future__ import annotations
 
+import contextlib
+import functools
 import hashlib
 import os
 import time
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
+
+from pyobjstore.ops._records import value_digest
 
 _SECOND = 10**9
 # The coarsest file times in use: a younger file could change again and keep its stamp.
 _COARSEST_TICK = 2 * _SECOND
+_WORTH_A_NOTE = 1 << 20  # bytes to read
 
 
 class Input(NamedTuple):
@@ -35,6 +40,10 @@ def _stamp(path: str) -> list[int]:
     return [status.st_ctime_ns, status.st_mtime_ns, status.st_size, status.st_ino]
 
 
+def _is_settled(stamp: list[int], now: int) -> bool:
+    return stamp[0] < now - _COARSEST_TICK
+
+
 def snapshot(paths: Iterable[str]) -> dict[str, Input]:
     """Describe each file as it is now. One that cannot be read gets an entry that matches nothing."""
     inputs = {}
@@ -43,7 +52,7 @@ def snapshot(paths: Iterable[str]) -> dict[str, Input]:
         try:
             # The stamp comes second, so that it shows a write made while the file was read.
             digest, stamp = file_digest(path), _stamp(path)
-            inputs[path] = Input(digest, stamp, settled=stamp[0] < now - _COARSEST_TICK)
+            inputs[path] = Input(digest, stamp, _is_settled(stamp, now))
         except OSError:
             inputs[path] = Input("", [now], settled=False)
     return inputs
@@ -61,16 +70,39 @@ def written_since(start_ns: int, before: Mapping[str, Input], after: Mapping[str
     return [path for path, now in after.items() if written(path, now)]
 
 
-def unchanged(
-    inputs: Mapping[str, Sequence[Any]],
-    absent: Iterable[str] = (),
-    digest_of: Callable[[str], str] = file_digest,
-) -> bool:
-    """Whether a recorded snapshot still holds, and nothing has appeared at the `absent` paths."""
+def unchanged(inputs: Mapping[str, Sequence[Any]], note_prefix: str | None = None) -> bool:
+    """Whether a recorded snapshot still holds.
+
+    On another machine or in a new container every stamp differs, and the compiler is tens of megabytes.
+    With `note_prefix`, an empty file records that the present stamps stand for the same contents.
+    """
+    now = time.time_ns()
     try:
-        for path, (digest, stamp, settled) in inputs.items():
-            if not (settled and _stamp(path) == stamp) and digest_of(path) != digest:
-                return False
+        doubted = {
+            path: stamp
+            for path, (_, recorded, settled) in inputs.items()
+            if (stamp := _stamp(path)) != recorded or not settled
+        }
+        note = None
+        if note_prefix and sum(size for _, _, size, _ in doubted.values()) > _WORTH_A_NOTE:
+            note = note_prefix + value_digest(doubted)
+            if os.access(note, os.F_OK):
+                return True
+        if any(_digest_at(path, stamp, now) != inputs[path][0] for path, stamp in doubted.items()):
+            return False
     except OSError:
         return False
-    return not any(os.access(path, os.F_OK) for path in absent)
+    if note and all(_is_settled(stamp, now) for stamp in doubted.values()):
+        with contextlib.suppress(OSError):  # a read-only cache still serves
+            open(note, "x").close()
+    return True
+
+
+def _digest_at(path: str, stamp: list[int], now: int) -> str:
+    return _settled_digest(path, *stamp) if _is_settled(stamp, now) else file_digest(path)
+
+
+@functools.lru_cache(maxsize=4096)
+def _settled_digest(path: str, *stamp: int) -> str:
+    """Every build names the compiler, and a process need read it only once."""
+    return file_digest(path)

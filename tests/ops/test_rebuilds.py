@@ -43,6 +43,34 @@ def test_touching_files_or_undoing_an_edit_does_not_rebuild(source, compiler):
     assert (ops.build([source]), compiler.runs) == (first, 2)
 
 
+def test_large_inputs_with_new_stamps_are_read_once_and_a_later_edit_is_seen(source, compiler):
+    """As a compiler's are, on each machine that shares a cache."""
+    header, padding = source.with_suffix(".h"), " " * (2 << 20)
+    script = """
+        import sys
+        from pyobjstore import ops
+        from pyobjstore.ops import _inputs
+
+        _inputs._COARSEST_TICK = int(sys.argv[2])
+        opened = []
+        sys.addaudithook(lambda event, arguments: event == "open" and opened.append(str(arguments[0])))
+        answer = ops.load([sys.argv[1]], "int answer(void);").answer()
+        print(answer, sum(path.endswith("answer.h") for path in opened))
+    """
+    settings = {name: os.environ[name] for name in ("CC", "PYOBJSTORE_OP_CACHE")}
+
+    def load(settling_ns):
+        return run_script(script, source, settling_ns, env=settings).split()
+
+    header.write_text(f"#define ANSWER 1\n{padding}")
+    assert answer(source) == 1
+    os.utime(header)
+    assert [load(10**12), load(10**12)] == [["1", "1"]] * 2  # too young for its stamp to be trusted
+    assert [load(0), load(0)] == [["1", "1"], ["1", "0"]]
+    header.write_text(f"#define ANSWER 2\n{padding}")
+    assert (load(0)[0], compiler.runs) == ("2", 2)
+
+
 def test_system_headers_count_and_so_does_a_new_header_that_hides_one(source, tmp_path, monkeypatch):
     monkeypatch.setenv("CFLAGS", "-MMD")
     near, system = tmp_path / "near", tmp_path / "system"
