@@ -1,5 +1,6 @@
-"""All-reduce against MPICH and gloo: float32, summed in place, one process a rank."""
+"""Collectives against MPICH and gloo: float32, in place, one process a rank."""
 
+import functools
 import json
 import multiprocessing
 import os
@@ -8,7 +9,9 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
+from typing import NamedTuple
 
 import numpy as np
 import pytest
@@ -20,37 +23,51 @@ ROUNDS = 7
 ROUND_SECONDS = 0.05
 
 
-def measure(rank, size, bind):
-    """Seconds a call, by size. `bind(array)` gives a function that all-reduces that array."""
+class Calls(NamedTuple):
+    """A contender's collectives. The first two take an array, and give the call to time."""
+
+    allreduce: Callable
+    broadcast: Callable
+    barrier: Callable
+
+
+def measure(rank, size, calls):
+    """Seconds a call, by call and size."""
 
     def total(value):
         array = np.array([value], np.float32)
-        bind(array)()
+        calls.allreduce(array)()
         return float(array[0])
 
-    def loop(array, call, count):
-        array[:] = values
+    def loop(call, count, reset):
+        reset()
         total(0)  # starts the ranks together
         start = time.perf_counter()
         for _ in range(count):
             call()
         return total((time.perf_counter() - start) / count) / size
 
-    samples = {}
+    def sample(call, reset=lambda: None):
+        count = 1
+        while (seconds := loop(call, count, reset)) * count < ROUND_SECONDS / 4:
+            count *= 4
+        count = max(1, int(ROUND_SECONDS / seconds))
+        return [loop(call, count, reset) for _ in range(ROUNDS if seconds < 0.3 else 3)]
+
+    samples = {"Barrier": sample(calls.barrier)}
     for label, nbytes in SIZES.items():
         # Whole numbers, so that any order of addition gives the same sum. Long loops overflow
         # to infinity, which costs the processor nothing extra.
         base = np.random.default_rng(0).integers(1, 100, nbytes // 4, np.uint8)
-        values = base + np.uint8(rank)
-        array = np.empty(len(values), np.float32)
-        call = bind(array)
-        loop(array, call, 1)
-        assert np.array_equal(array, base * np.float32(size) + np.float32(sum(range(size))))
-        count = 1
-        while (seconds := loop(array, call, count)) * count < ROUND_SECONDS / 4:
-            count *= 4
-        count = max(1, int(ROUND_SECONDS / seconds))
-        samples[label] = [loop(array, call, count) for _ in range(ROUNDS if seconds < 0.3 else 3)]
+        array = np.empty(len(base), np.float32)
+        reset = functools.partial(np.add, base, np.uint8(rank), out=array)
+        for name, call, expected in (
+            ("All-reduce", calls.allreduce(array), base * np.float32(size) + np.float32(sum(range(size)))),
+            ("Broadcast", calls.broadcast(array), base),
+        ):
+            loop(call, 1, reset)
+            assert np.array_equal(array, expected)
+            samples[f"{name}, {label}"] = sample(call, reset)
     return samples
 
 
@@ -63,12 +80,13 @@ def on_ranks(function, size, *args):
 def our_rank(rank, size, as_tensor):
     import pyobjstore
 
-    def bind(array):
-        data = sys.modules["torch"].from_numpy(array) if as_tensor else array
-        return lambda: group.allreduce(data)
+    def binder(method):
+        return lambda array: functools.partial(
+            method, sys.modules["torch"].from_numpy(array) if as_tensor else array
+        )
 
     with pyobjstore.Group("bench", rank, size) as group:
-        return measure(rank, size, bind)
+        return measure(rank, size, Calls(binder(group.allreduce), binder(group.broadcast), group.barrier))
 
 
 def ours(size, as_tensor):
@@ -84,12 +102,13 @@ def gloo_rank(rank, size, folder):
     import torch
     import torch.distributed as dist
 
-    def bind(array):
-        tensor = torch.from_numpy(array)
-        return lambda: dist.all_reduce(tensor)
-
+    calls = Calls(
+        lambda array: functools.partial(dist.all_reduce, torch.from_numpy(array)),
+        lambda array: functools.partial(dist.broadcast, torch.from_numpy(array), 0),
+        dist.barrier,
+    )
     dist.init_process_group("gloo", init_method=f"file://{folder}/meeting", rank=rank, world_size=size)
-    samples = measure(rank, size, bind)
+    samples = measure(rank, size, calls)
     dist.destroy_process_group()
     return samples
 
@@ -106,7 +125,12 @@ def mpich_rank():
     from mpi4py import MPI
 
     world = MPI.COMM_WORLD
-    samples = measure(world.rank, world.size, lambda array: lambda: world.Allreduce(MPI.IN_PLACE, array))
+    calls = Calls(
+        lambda array: functools.partial(world.Allreduce, MPI.IN_PLACE, array),
+        lambda array: functools.partial(world.Bcast, array),
+        world.Barrier,
+    )
+    samples = measure(world.rank, world.size, calls)
     if world.rank == 0:
         print(json.dumps(samples))
 
@@ -114,17 +138,7 @@ def mpich_rank():
 def mpich(size):
     # Shared memory carries the data. Whatever else it opens stays on loopback.
     os.environ.update(FI_PROVIDER="tcp", FI_TCP_IFACE="lo", UCX_TLS="self,sm")
-    launch = [
-        "mpiexec",
-        "-launcher",
-        "fork",
-        "-hosts",
-        "127.0.0.1",
-        "-localhost",
-        "127.0.0.1",
-        "-n",
-        str(size),
-    ]
+    launch = f"mpiexec -launcher fork -hosts 127.0.0.1 -localhost 127.0.0.1 -n {size}".split()
     if size <= len(os.sched_getaffinity(0)):
         launch += ["-bind-to", "core"]
     program = [sys.executable, "-c", "from benchmarks.test_collective import mpich_rank; mpich_rank()"]
@@ -132,16 +146,18 @@ def mpich(size):
 
 
 @pytest.mark.parametrize("size", [2, 8])
-def test_allreduce(bench, size):
+def test_collectives(bench, size):
     us = bench.run("pyobjstore", ours, size, False)
     tensors = bench.run("pyobjstore", ours, size, True, needs=["torch"])
     mpi = bench.run("MPICH", mpich, size, needs=["mpi4py", "mpiexec"])
     torch = bench.run("gloo", gloo, size, needs=["torch"])
     for label in SIZES:
-        name = f"All-reduce, {size} ranks, {label}"
         mpi_target, gloo_target = (1 if label == "1 KiB" else 2, 3) if size == 2 else (None, None)
-        bench.row(f"{name} array", us[label], [mpi[label]], target=mpi_target)
-        bench.row(f"{name} tensor", tensors[label], [torch[label]], target=gloo_target)
+        for call, targets in (("All-reduce", (mpi_target, gloo_target)), ("Broadcast", (1, 1))):
+            name, key = f"{call}, {size} ranks, {label}", f"{call}, {label}"
+            bench.row(f"{name} array", us[key], [mpi[key]], target=targets[0])
+            bench.row(f"{name} tensor", tensors[key], [torch[key]], target=targets[1])
+    bench.row(f"Barrier, {size} ranks", us["Barrier"], [mpi["Barrier"], torch["Barrier"]], target=1)
 
 
 def failing_rank(rank, size, failure):

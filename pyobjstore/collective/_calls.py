@@ -99,7 +99,8 @@ class Operands:
         self._written = written
         self._torch: Any = sys.modules.get("torch")
         self._tensor_type = self._torch.Tensor if self._torch else ()
-        self.is_one_tensor = isinstance(data, self._tensor_type)
+        self.single: Any = data if type(data) is np.ndarray or isinstance(data, self._tensor_type) else None
+        """The data, if it is one plain array or one tensor."""
         self._arrays = self._listed(data)
         self._copies: dict[int, Any] = {}
         for index, array in enumerate(self._arrays):

@@ -37,6 +37,10 @@ _KNOWN_PLANS = 1024
 _TERM_BYTES = 200
 _JOIN, _BARRIER, _REFUSED = map(bare_plan, ("Group()", "barrier()", "a collective with an invalid argument"))
 
+# Calls on a single array that have passed the checks before, which cost more than a small call does:
+# (the array's type, op or root, dtype, shape) -> the plan, and its one pass in C
+_Known = dict[tuple[type, object, object, object], tuple[Plan, Any]]
+
 _run_one, _from_buffer = lib.group_run, ffi.from_buffer
 _groups: weakref.WeakSet[Group] = weakref.WeakSet()
 
@@ -70,8 +74,8 @@ class Group:
         self.timeout = timeout
         self._busy = threading.Lock()
         self._ending: tuple[type[Error], str] | None = None  # what every further call raises
-        # All-reduces of a single array that have passed the checks before, which cost more than a small call.
-        self._known: dict[object, tuple[Plan, Any]] = {}
+        self._known_allreduces: _Known = {}
+        self._known_broadcasts: _Known = {}
         store = pyobjstore.job_store() if store is None else store
         self._seat, notice = take_seat(store, name, self.rank, self.size)
         self._leave = weakref.finalize(self, _leave, self._seat)
@@ -83,32 +87,25 @@ class Group:
 
     def allreduce(self, data: Any, op: Literal["sum", "mean", "min", "max"] = "sum") -> None:
         """Replace an array, a CPU tensor or each of a list of them by its reduction over all ranks."""
-        kind = type(data)
-        try:
-            plan, c_plan = self._known[kind, op, data.dtype, data.shape]
-            # Both refuse data that is scattered or read-only.
-            memory = _from_buffer(BYTES, data, True) if kind is np.ndarray else tensor_memory(data)
-        except (AttributeError, KeyError, TypeError, ValueError, RuntimeError):
-            pass
-        else:
-            return self._run(plan, _run_one, ((c_plan, memory),))
-        with self._refusing_together():
-            check_op(op)
-            operands = Operands(data, written=True)
-            plan = make_plan(op, 0, tuple(operands.layouts))
-        if kind is np.ndarray or operands.is_one_tensor:
-            if len(self._known) == _KNOWN_PLANS:
-                self._known.clear()
-            self._known[kind, op, data.dtype, data.shape] = plan, plan.passes[0][0]
-        self._run_on(plan, operands)
+        if not self._run_known(self._known_allreduces, data, op, True):
+            with self._refusing_together():
+                check_op(op)
+                operands = Operands(data, written=True)
+                plan = make_plan(op, 0, tuple(operands.layouts))
+            _remember(self._known_allreduces, operands, op, plan)
+            self._run_on(plan, operands)
 
     def broadcast(self, data: Any, root: int = 0) -> None:
         """Overwrite an array, a CPU tensor or each of a list of them with rank `root`'s."""
-        with self._refusing_together():
-            root = _whole_number("root", root, 0, self.size - 1)
-            operands = Operands(data, written=root != self.rank)
-            plan = make_plan(None, root, tuple(operands.layouts))
-        self._run_on(plan, operands)
+        if type(root) is not int or not self._run_known(
+            self._known_broadcasts, data, root, root != self.rank
+        ):
+            with self._refusing_together():
+                root = _whole_number("root", root, 0, self.size - 1)
+                operands = Operands(data, written=root != self.rank)
+                plan = make_plan(None, root, tuple(operands.layouts))
+            _remember(self._known_broadcasts, operands, root, plan)
+            self._run_on(plan, operands)
 
     def barrier(self) -> None:
         """Wait until every rank has called barrier."""
@@ -144,6 +141,18 @@ class Group:
 
     def _meet(self, plan: Plan) -> None:
         self._run(plan, _run_one, ((plan.passes[0][0], ffi.NULL),))
+
+    def _run_known(self, known: _Known, data: Any, option: object, written: bool) -> bool:
+        """False, having done nothing, if the call needs its checks."""
+        kind = type(data)
+        try:
+            plan, c_plan = known[kind, option, data.dtype, data.shape]
+            # Both refuse data that is scattered or cannot be written.
+            memory = _from_buffer(BYTES, data, written) if kind is np.ndarray else tensor_memory(data)
+        except (AttributeError, KeyError, TypeError, ValueError, RuntimeError):
+            return False
+        self._run(plan, _run_one, ((c_plan, memory),))
+        return True
 
     def _run_on(self, plan: Plan, operands: Operands) -> None:
         addresses = operands.addresses
@@ -237,13 +246,7 @@ class Group:
         for index, term in enumerate(terms):
             said = self._gather(term)
             if len(set(said)) > 1:
-                what = (
-                    "calls"
-                    if index == 0
-                    else "lists"
-                    if index == 1
-                    else f"arrays (number {index - 2} of the call)"
-                )
+                what = {0: "calls", 1: "lists"}.get(index, f"arrays (number {index - 2} of the call)")
                 ranks = {text: [rank for rank, other in enumerate(said) if other == text] for text in said}
                 versions = "; ".join(f"{text} on {_ranks(those)}" for text, those in ranks.items())
                 return f"group {self.name!r} has mismatched {what}: {versions}. No data was changed"
@@ -267,6 +270,13 @@ class Group:
         if self._ending is not None and self._busy.acquire(False):  # or the call in progress will do it
             self._seat.release()
             self._busy.release()
+
+
+def _remember(known: _Known, operands: Operands, option: object, plan: Plan) -> None:
+    if (data := operands.single) is not None:
+        if len(known) == _KNOWN_PLANS:
+            known.clear()
+        known[type(data), option, data.dtype, data.shape] = plan, plan.passes[0][0]
 
 
 def _leave(seat: Seat, reason: int = lib.GROUP_LEFT) -> None:

@@ -132,6 +132,24 @@ def test_broadcast_takes_any_flat_dtype_and_a_read_only_root(store):
     assert on_ranks(store, 3, receive) == [[array.tolist() for array in sent]] * 3
 
 
+def test_a_repeated_broadcast_still_heeds_its_root_and_its_arrays(store):
+    def receive(group):
+        received = []
+        for root, step in [(0, 1), (0, 1), (1, 1), (1, 1), (0, -1), (1, 2)]:
+            array = (np.arange(8.0) + 10 * group.rank)[::step][:4]
+            array.flags.writeable = group.rank != root
+            group.broadcast(array, root)
+            received.append(array[1])
+        array = np.frombuffer(bytes(32))  # read-only, which only the root's may be
+        with pytest.raises(TypeError if group.rank else ValueError):
+            group.broadcast(array, 0)
+        with pytest.raises(ValueError, match="root must be"):
+            group.broadcast(np.ones(4), 0.0)
+        return received
+
+    assert on_ranks(store, 2, receive) == [[1, 1, 11, 11, 6, 12]] * 2
+
+
 def test_nobody_passes_a_barrier_before_all_have_reached_it(store):
     reached = []
 
@@ -170,6 +188,9 @@ def test_tensors_parameters_and_bfloat16(store):
         dense, spaced = torch.ones(2), torch.ones(4)
         for tensor in (dense, dense, spaced[::2]):
             group.allreduce(tensor)
+        for tensor in (torch.zeros(2), torch.zeros(2), torch.zeros(4)[::2]):
+            group.broadcast(tensor.add_(group.rank), root=1)
+            assert tensor.tolist() == [1, 1]
         return dense.tolist(), spaced.tolist()
 
     assert on_ranks(store, 2, repeat) == [([4, 4], [2, 1, 2, 1])] * 2
