@@ -8,7 +8,8 @@ import math
 import os
 import shutil
 import sys
-from collections.abc import Collection, Iterable, Sequence
+import textwrap
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from pyobjstore.text import aligned, printable, shorten, width_of
@@ -45,11 +46,11 @@ def terminal_width() -> int | None:
 def table(
     header: Sequence[str], rows: Iterable[Sequence[object]], numeric: Collection[str] = ()
 ) -> list[str]:
-    """One line a row, which grep needs. rich's tables wrap, and take minutes over a large store."""
+    """In a pipe, one line a row, which grep needs. rich's tables take minutes over a large store."""
     cells = [[printable(cell) for cell in row] for row in (header, *rows)]
     if room := terminal_width():
         widths = _fitted([max(map(width_of, column)) for column in zip(*cells, strict=True)], room)
-        cells = [list(map(shorten, row, widths)) for row in cells]
+        cells = [line for row in cells for line in _within(row, widths)]
     lines = aligned(cells, right={index for index, title in enumerate(header) if title in numeric})
     if dropped := len(header) - len(cells[0]):
         lines.append(f"... and {counted(dropped, 'more column')}; `| less -S` shows all")
@@ -68,6 +69,17 @@ def _fitted(widths: list[int], room: int) -> list[int]:
     while len(widths) > 1 and not fits(_NARROWEST_CUT):
         widths = widths[:-1]
     return capped(next(filter(fits, range(room, _NARROWEST_CUT, -1)), _NARROWEST_CUT))
+
+
+def _within(row: list[str], widths: list[int]) -> Iterator[list[str]]:
+    """The last column holds lists and messages, so it goes on in further lines where the others are cut."""
+    line = list(map(shorten, row, widths))
+    if len(row) > len(widths) or line[-1] == row[-1]:
+        yield line
+        return
+    for piece in textwrap.wrap(row[-1], widths[-1], break_on_hyphens=False):
+        yield [*line[:-1], piece]
+        line = [""] * len(line)
 
 
 def counted(count: int, noun: str) -> str:

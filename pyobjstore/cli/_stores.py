@@ -168,9 +168,10 @@ def _type_of(info: ObjectInfo) -> str | None:
 def _listing_lines(listing: dict[str, Any]) -> list[str]:
     stats, objects = listing["stats"], listing["objects"]
     label = listing["name"] or f"{listing['id'][:_ID_SHOWN]} (a running job's)"
+    on_disk = f", {format_size(stats['spilled_bytes'])} on disk" if stats["spilled_bytes"] else ""
     lines = [
         f"Store {label}: {counted(stats['objects'], 'object')}, {format_size(stats['used_bytes'])} of "
-        f"{format_size(stats['capacity'])} in memory, {format_size(stats['spilled_bytes'])} on disk"
+        f"{format_size(stats['capacity'])} in memory{on_disk}"
     ]
     if objects:
         rows = (

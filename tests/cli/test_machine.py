@@ -96,7 +96,9 @@ def test_ops_lists_builds_and_prunes_the_stale_then_the_old(cli, tmp_path):
     sources[1].write_text("int two(void) { return 2; } /* edited */")
     states = {entry["sources"][0]: entry["state"] for entry in cli.json("ops", *cache)}
     assert states == {str(sources[0]): "ready", str(sources[1]): "stale"}
-    assert [line[-8:] for line in cli.in_terminal(56, "ops", *cache)[2:]] == ["edited.c", "0/kept.c"]
+    _, header, *lines = cli.in_terminal(56, "ops", *cache)
+    assert max(map(len, lines)) <= 56
+    assert "".join(line[header.index("SOURCES") :] for line in lines) == f"{sources[1]}{sources[0]}"
     assert "is not an age" in cli("ops", "prune", *cache, "--older-than", "30", status=1)
     assert "go with" in cli("ops", *cache, "--older-than", "0s", status=1)
     assert "edited.c" in cli("ops", "prune", *cache, "--older-than", "1d")

@@ -56,6 +56,7 @@ def test_ls_shows_drafts_and_leaves_spilled_objects_on_disk(cli, named):
         before = named.stats()
         states = {item["state"] for item in cli.json("ls", "demo")[0]["objects"]}
         assert named.stats() == before
+    assert re.search(r" in memory, \d+\.\d MiB on disk\n", cli("ls", "demo"))
     assert states == {"memory", "spilled", "draft"}
 
 
