@@ -7,7 +7,7 @@ import pyarrow as pa
 import pyarrow.csv
 import pyarrow.parquet
 import pytest
-from hypothesis import given, settings
+from hypothesis import given, reject, settings
 from hypothesis import strategies as st
 
 import pyobjstore
@@ -51,6 +51,10 @@ def nest(inner):
 def arrow_slices(draw):
     kind, values = draw(st.one_of(flat := st.sampled_from(FLAT), nest(flat), nest(nest(flat))))
     whole = pa.array(draw(st.lists(st.none() | values, max_size=20)), kind)
+    try:
+        whole.validate(full=True)
+    except pa.ArrowInvalid:  # pyarrow 19 fills a null struct with an index into an empty dictionary
+        reject()
     start = draw(st.integers(0, len(whole)))
     return draw(st.sampled_from([whole, whole[start:], whole[:start], whole[start : start + 3]]))
 
