@@ -193,20 +193,45 @@ def trials_on_one_cluster():
             assert [trial.metrics["value"] for trial in results] == expected
             return seconds
 
-        samples = [ours() for _ in range(3)]
-        tuner = tune.Tuner(
-            tune.with_parameters(empty, data=array),
-            param_space={"i": tune.grid_search(list(range(TRIALS)))},
-            tune_config=tune.TuneConfig(reuse_actors=True),
-            run_config=tune.RunConfig(storage_path=os.path.abspath(folder), verbose=0),
-        )
-        touch_and_free()
-        seconds, results = stopwatch(tuner.fit)
-        assert sorted(result.metrics["value"] for result in results) == sorted(expected)
-        return {"ours": samples, "tune": seconds}
+        def theirs():
+            tuner = tune.Tuner(
+                tune.with_parameters(empty, data=array),
+                param_space={"i": tune.grid_search(list(range(TRIALS)))},
+                tune_config=tune.TuneConfig(reuse_actors=True),
+                run_config=tune.RunConfig(
+                    storage_path=tempfile.mkdtemp(dir=os.path.abspath(folder)), verbose=0
+                ),
+            )
+            touch_and_free()
+            seconds, results = stopwatch(tuner.fit)
+            assert sorted(result.metrics["value"] for result in results) == sorted(expected)
+            return seconds
+
+        rounds = [(ours(), theirs()) for _ in range(3)]  # in turns, since both vary with the machine's state
+        return {"ours": [pair[0] for pair in rounds], "tune": [pair[1] for pair in rounds]}
 
 
 def test_trials(bench):
     compileall.compile_dir(ROOT / "pyobjstore", quiet=1)  # as pip did for Ray
     both = bench.run("pyobjstore", trials_on_one_cluster, needs=["ray", "unshare"])
     bench.row("200 empty trials on two nodes", both["ours"], [both["tune"].named("Ray Tune")], target=5)
+
+
+def ours_small_checkpoints():
+    def train(config):
+        from pyobjstore import trials
+
+        def report():
+            for step in range(500):
+                trials.report({"step": step}, checkpoint={"step": step})
+
+        return {"seconds": stopwatch(report)[0] / 500}
+
+    with two_nodes():
+        results = run_trials(train, [{}] * 3, max_concurrent=1, engine="ray")[1]
+    return [trial.metrics["seconds"] for trial in results]
+
+
+def test_small_checkpoints(bench):
+    ours = bench.run("pyobjstore", ours_small_checkpoints, needs=["ray", "unshare"])
+    bench.row("A report with a small checkpoint, from another node", ours)

@@ -39,6 +39,7 @@ _FETCHES_AT_ONCE = 8
 _REST_SECONDS = 5.0  # for a seat that could not reach the driver, so that its trial goes elsewhere
 _CUT_OFFS_MAX = 3  # for each seat, before a first transfer in that direction
 _PATIENCE_SECONDS = 30.0
+_SEAT_ACTOR = ray.remote(max_concurrency=2)(Seat)  # one listen() at a time, and a tell() beside it
 
 
 @dataclass(eq=False)
@@ -105,7 +106,7 @@ class RayEngine(Engine):
             self._fetcher = ThreadPoolExecutor(_FETCHES_AT_ONCE, "trials-ray-fetch")
             stack.callback(self._fetcher.shutdown, wait=False, cancel_futures=True)
             self._plan = _plan_seats(request, options.get("tls"))
-            self._seat_class = ray.remote(max_concurrency=2, **self._cluster.actor_options())(Seat)
+            self._seat_class = _SEAT_ACTOR.options(**self._cluster.actor_options())
             self._parts = stack.pop_all()
 
     def _check_request(self, settings: EngineSettings) -> None:
@@ -218,14 +219,14 @@ class RayEngine(Engine):
     # Messages
 
     def _tell(self, seat: _Seat, command: Any) -> None:
-        numbered = (seat.commands, protocol.pack(command, self._server.token))
+        numbered = protocol.numbered(seat.commands, protocol.pack(command, self._server.token))
         seat.commands += 1
         if seat in self._unheard:
             self._listen(seat, numbered)
         else:
-            self._forward(seat, seat.actor.tell.remote(*numbered))
+            self._forward(seat, seat.actor.tell.remote(numbered))
 
-    def _listen(self, seat: _Seat, numbered: tuple[int, bytes] | None = None) -> None:
+    def _listen(self, seat: _Seat, numbered: bytes = b"") -> None:
         self._unheard.discard(seat)
         self._forward(seat, seat.actor.listen.remote(numbered))
 

@@ -57,8 +57,10 @@ class _Pickler(pickle.Pickler):
 
 
 class _Unpickler(pickle.Unpickler):
+    ref_of: Callable[[str], Ref[Any]]
+
     def persistent_load(self, token: str) -> Ref[Any]:
-        return Ref.from_token(token)
+        return self.ref_of(token)
 
 
 def pack(message: Any, token_of: Callable[[Ref[Any]], str]) -> bytes:
@@ -69,8 +71,20 @@ def pack(message: Any, token_of: Callable[[Ref[Any]], str]) -> bytes:
     return buffer.getvalue()
 
 
-def unpack(data: bytes) -> Any:
-    return _Unpickler(io.BytesIO(data)).load()
+def unpack(data: bytes, ref_of: Callable[[str], Ref[Any]] = Ref.from_token) -> Any:
+    unpickler = _Unpickler(io.BytesIO(data))
+    unpickler.ref_of = ref_of
+    return unpickler.load()
+
+
+def numbered(number: int, command: bytes) -> bytes:
+    """Ray may run an actor's concurrent calls in any order. It passes bytes much faster than a tuple."""
+    return b"%d %b" % (number, command)
+
+
+def split_number(data: bytes) -> tuple[int, bytes]:
+    number, _, command = data.partition(b" ")
+    return int(number), command
 
 
 class _Enclosed(NamedTuple):

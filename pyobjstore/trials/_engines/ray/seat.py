@@ -1,6 +1,6 @@
 """A seat: the Ray actor that holds one trial's resources on a node, and relays for one worker at a time.
 
-    driver  -- tell(number, command) -->  Seat  <-- channel -->  worker, as under the local engine
+    driver  -- tell(command) -------->  Seat  <-- channel -->  worker, as under the local engine
             <-- listen(): events -------
 
 Trials run in a child of the actor. So a crash costs no actor, a new process for each trial is a mere fork,
@@ -31,6 +31,7 @@ from pyobjstore.trials._engines.ray.protocol import (
     Seated,
     enclose,
     pack,
+    split_number,
     unpack,
 )
 from pyobjstore.trials._messages import Ended, Ready, Start
@@ -51,26 +52,27 @@ class Seat:
         self._server: Server | None = None
         self._worker: Worker | None = None
         self._worker_number = 0
-        self._inputs: list[Ref[Any]] = []
+        self._inputs: dict[str, Ref[Any]] = {}  # of the latest trial, by token
+        self._named: dict[str, Ref[Any]] = {}  # by the command that is being obeyed
         self._commands: dict[int, bytes] = {}
         self._obeyed = 0
         self._events: list[tuple[int, Any]] = [(0, Seated())]
         self._delivered: list[tuple[int, Any]] = []  # keeps their checkpoints until the next listen()
         self._bell = os.eventfd(0)
 
-    def tell(self, number: int, command: bytes) -> None:
-        """Leave a command for listen(). Ray may run concurrent calls in any order, hence the numbers."""
-        self._commands[number] = command
+    def tell(self, command: bytes) -> None:
+        """Leave a numbered command for listen()."""
+        self._commands.update([split_number(command)])
         os.eventfd_write(self._bell, 1)
 
-    def listen(self, numbered: tuple[int, bytes] | None) -> bytes:
-        """Obey this and other commands until there are (worker, message) pairs. One call runs at a time."""
+    def listen(self, command: bytes) -> bytes:
+        """Obey this command, if any, and others until there are (worker, message) pairs."""
         self._delivered = []
-        if numbered:
-            self._commands.update([numbered])
+        if command:
+            self._commands.update([split_number(command)])
         while True:
             while self._obeyed in self._commands:
-                self._obey(unpack(self._commands.pop(self._obeyed)))
+                self._obey(unpack(self._commands.pop(self._obeyed), self._ref_of))
                 self._obeyed += 1
             if self._events:
                 break
@@ -85,6 +87,10 @@ class Seat:
         if self._server is None:  # a node listens only once it has a large checkpoint to give
             self._server = serve(ray.util.get_node_ip_address(), tls=self._plan.tls)
         return self._server.token(ref)
+
+    def _ref_of(self, token: str) -> Ref[Any]:
+        self._named[token] = ref = self._inputs.get(token) or Ref.from_token(token)
+        return ref
 
     def _wait(self) -> None:
         poller = select.poll()
@@ -122,21 +128,19 @@ class Seat:
         elif self._worker is not None:
             try:
                 if isinstance(command, Start):
-                    self._fetch_for(command)
+                    self._fetch_inputs()
                 self._worker.send(command)
             except Error as error:
                 self._end_worker(kill=True)
                 self._post(CutOff(error))
 
-    def _fetch_for(self, start: Start) -> None:
-        """The inputs are kept for the next trial, which mostly has the same, so they reach a node once."""
-        inputs = [start.recipe, *start.config_refs, *start.param_refs.values()]
-        kept = {ref: ref for ref in self._inputs}
-        inputs = [kept.get(ref, ref) for ref in inputs]
-        with contextlib.suppress(ObjectNotFoundError):  # a stale Ref is the trial's own failure
-            for ref in [*inputs, start.checkpoint] if start.checkpoint else inputs:
-                ref.frame()
-        self._inputs = inputs
+    def _fetch_inputs(self) -> None:
+        """They are kept for the next trial, which mostly has the same, so they reach a node once."""
+        self._inputs, self._named = self._named, {}
+        for ref in self._inputs.values():
+            if ref.is_remote:
+                with contextlib.suppress(ObjectNotFoundError):  # a stale Ref is the trial's own failure
+                    ref.frame()
 
     def _end_worker(self, *, kill: bool) -> None:
         worker, self._worker = self._worker, None
