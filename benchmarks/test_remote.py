@@ -161,6 +161,23 @@ def test_eight_processes(bench):
     bench.row("8 processes get 256 MiB: bytes that cross, of its size", ours, unit="%", limit=101)
 
 
+def ours_inner_refs(count=3010):
+    from tests.remote.machines import Machine
+
+    with Machine() as origin, Machine() as far:
+        origin("server = pyobjstore.serve('127.0.0.1')")
+        far(f"{TOOLS}; get(receive(message))", message=origin("send(put(0))"))
+        message = origin("send(put([put(index) for index in range(count)]))", count=count)
+        seconds = far("seconds, refs = stopwatch(receive(message).get); seconds", message=message)
+        assert far("get(refs)") == list(range(count))
+        return seconds / count
+
+
+def test_inner_refs(bench):
+    ours = bench.run("pyobjstore", ours_inner_refs, needs=["unshare"])
+    bench.row("An object that holds 3,010 small Refs, for each Ref", ours)
+
+
 def ours_pickles():
     import pickle
 

@@ -1,13 +1,14 @@
 """Many trials of one trainable on shared data, with searches, checkpoints, records and resume.
 
-    the process that calls run()                                     a worker
-    configs --> _searches.py --> _driver/ <--> _engines/ <-- _messages.py --> _worker/ --> your trainable
-                _optuna.py          |          local or Ray                                    |
-                _population.py      v                       <-- _session.py: report() <--------'
-                                 _folder/: records, checkpoints, mirror
-                                    |
-                                    v
-    load():     _reading.py --> _results.py, _trial.py, _tables.py
+               in the process that calls run()                            in each worker
+    _searches.py                                         _messages.py
+    _optuna.py      --> _driver/ <--> _engines/  <-------------------->  _worker/ --> the trainable
+    _population.py         |          local or Ray                          ^              |
+                           v                                                '-- _session.py: report()
+                        _folder/: records, checkpoints, mirror
+                           |
+                           v
+    load():             _reading.py --> _results.py, _trial.py, _tables.py
 
 Start with _run.py, which checks its _arguments.py and puts these parts together. _configs.py packs configs
 for workers and the disk, with the help of _aliases.py, and _values.py turns metrics into JSON data.

@@ -103,6 +103,7 @@ def test_tls_needs_an_authority_that_the_fetching_machine_trusts(machine, far, c
     assert "matching PEM" in origin("failure(lambda: pyobjstore.serve('127.0.0.1', tls=tls[::-1]))")
 
 
+@pytest.mark.integration  # for a network namespace, whose loopback has IPv6 even if the machine's has not
 @pytest.mark.parametrize(
     "arguments",
     [

@@ -1,8 +1,5 @@
 """A seat: the Ray actor that holds one trial's resources on a node, and relays for one worker at a time.
 
-    driver  -- tell(command) -------->  Seat  <-- channel -->  worker, as under the local engine
-            <-- listen(): events -------
-
 Trials run in a child of the actor. So a crash costs no actor, a new process for each trial is a mere fork,
 and a trainable that keeps the GIL cannot stall a transfer.
 """
