@@ -15,7 +15,7 @@ from __future__ import annotations
 import functools
 import pickle
 import struct
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, Protocol
 
 import msgpack
@@ -54,8 +54,7 @@ class FrameWriter(Protocol):
 
     def write_many(self, offsets: Sequence[int], buffers: Sequence[Any]) -> None: ...
 
-    @property
-    def memory(self) -> memoryview: ...
+    def fill(self, function: Callable[[memoryview], object]) -> None: ...
 
 
 def remember(cache: dict[Any, Any], key: object, value: object) -> None:

@@ -68,7 +68,7 @@ class Serialized:
         """Write every byte of the frame into a draft of `nbytes` bytes."""
         draft.write_many(*self._pieces())
         if self._builder.fills:
-            self._fill(np.frombuffer(draft.memory, np.uint8))
+            draft.fill(self._fill)
 
     def matches(self, ref: Any) -> bool:
         """Whether the stored object has exactly these bytes and these Refs."""
@@ -94,7 +94,7 @@ class Serialized:
         return offsets + [end + offset for offset in self._builder.offsets], buffers + self._builder.buffers
 
     def _fill(self, frame: Any) -> None:
-        data = frame[self._data_start :]
+        data = np.frombuffer(frame, np.uint8)[self._data_start :]
         for offset, nbytes, fill in self._builder.fills:
             fill(data[offset : offset + nbytes])
 

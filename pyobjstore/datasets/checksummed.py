@@ -89,7 +89,7 @@ class Reader:
 
     def read_into(self, draft: pyobjstore.FrameDraft) -> None:
         if draft.nbytes >= 2 * _BYTES_PER_THREAD and (threads := self._threads_for(draft.nbytes)) > 1:
-            self._read_in_parallel(draft.memory, threads)
+            self._read_in_parallel(draft, threads)
             return
         for offset in range(0, draft.nbytes, BLOCK_BYTES):
             draft.write(offset, self.read(min(BLOCK_BYTES, draft.nbytes - offset)))
@@ -126,20 +126,22 @@ class Reader:
             return 1
         return min(nbytes // _BYTES_PER_THREAD, len(os.sched_getaffinity(0)), _MAX_THREADS)
 
-    def _read_in_parallel(self, memory: memoryview, threads: int) -> None:
+    def _read_in_parallel(self, draft: pyobjstore.FrameDraft, threads: int) -> None:
         descriptor, start = self._stream.fileno(), self._stream.tell()
 
         def read_block(offset: int) -> int:
-            block, done = memory[offset : offset + BLOCK_BYTES], 0
-            while done < len(block):
-                if not (count := os.preadv(descriptor, [block[done:]], start + offset + done)):
-                    raise self._truncated(start + offset + done)
-                done += count
+            block, nbytes = b"", min(BLOCK_BYTES, draft.nbytes - offset)
+            while len(block) < nbytes:
+                if not (part := os.pread(descriptor, nbytes - len(block), start + offset + len(block))):
+                    raise self._truncated(start + offset + len(block))
+                block += part
+            # Not through lent memory: after Ctrl-C a thread can outlive the draft, and `write` refuses it.
+            draft.write(offset, block)
             return xxh3_64_intdigest(block, self._position + offset)
 
-        self._sum += sum(_map_in_threads(read_block, range(0, len(memory), BLOCK_BYTES), threads))
-        self._position += len(memory)
-        self._stream.seek(start + len(memory))
+        self._sum += sum(_map_in_threads(read_block, range(0, draft.nbytes, BLOCK_BYTES), threads))
+        self._position += draft.nbytes
+        self._stream.seek(start + draft.nbytes)
 
 
 class Version1Reader(Reader):

@@ -9,7 +9,7 @@ from __future__ import annotations
 import contextlib
 import sys
 from bisect import bisect_right
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from types import CellType, FunctionType, ModuleType
 from typing import Any
@@ -145,11 +145,11 @@ class _Meter:
                 addresses, _, _, _, inode = line.split()[:5]
                 if inode != b"0":
                     self._edges += (int(address, 16) for address in addresses.split(b"-"))
-        self._nbytes = self._shared = 0
+        self._shared = 0
 
     def measure(self, path: str, value: Any) -> Part:
         serialized = pyobjstore.serialize(value)
-        self._nbytes, self._shared = serialized.nbytes, 0
+        self._shared = 0
         serialized.write_to(self)
         return Part(path, type(value).__name__, self._shared, serialized.nbytes - self._shared)
 
@@ -163,6 +163,5 @@ class _Meter:
         for offset, buffer in zip(offsets, buffers, strict=True):
             self.write(offset, buffer)
 
-    @property
-    def memory(self) -> memoryview:
-        return np.empty(self._nbytes, np.uint8).data
+    def fill(self, function: Callable[[memoryview], object]) -> None:
+        """What has to be filled in is no buffer of the value, so it counts as copied."""
