@@ -177,7 +177,7 @@ def test_empty_tasks(bench):
 def test_tasks_with_a_scripts_class(bench):
     kinds = "pyobjstore", "ProcessPoolExecutor"
     ours, peer = (contend(bench, kind, tasks_with_a_scripts_class) for kind in kinds)
-    bench.row("Empty tasks that carry a script's class", ours, [peer], unit="/s")
+    bench.row("Empty tasks that carry a script's class", ours, [peer], unit="/s", target=1)
 
 
 def test_one_task_on_an_idle_pool(bench):

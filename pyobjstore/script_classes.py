@@ -14,16 +14,12 @@ from __future__ import annotations
 import sys
 import time
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
-from types import FunctionType
 from typing import Any
 
 # Private, as are the functions of cloudpickle that every such pickle names.
 from cloudpickle.cloudpickle import _DYNAMIC_CLASS_TRACKER_BY_ID
-
-_OUTLINE_PARTS = 2000
-_SCALARS = frozenset({bool, int, float, complex, str, bytes})
 
 
 @dataclass
@@ -33,7 +29,7 @@ class _Copy:
     bare: frozenset[str]  # the attributes that it was made with
     version: int = 0
     stage: int = -1  # in which it was last set
-    installed: dict[str, int] = field(default_factory=dict)  # the ids of its attributes then
+    installed: dict[str, Any] = field(default_factory=dict)  # a _mark of each attribute then
 
 
 _copies: weakref.WeakKeyDictionary[type, _Copy] = weakref.WeakKeyDictionary()
@@ -57,6 +53,14 @@ def end_task() -> bool:
     return any_came
 
 
+def renew(classes: Iterable[type]) -> None:
+    """For workers: these came with the task that is being loaded, and already are as its snapshots say."""
+    global _last_update
+    for cls in classes:
+        if (copy := _copies.get(cls)) is not None:
+            copy.stage = _last_update = _stage
+
+
 def adopt_all() -> None:
     """For workers: the classes that have come so far are this process's own from now on."""
     for cls, copy in list(_copies.items()):
@@ -64,13 +68,13 @@ def adopt_all() -> None:
         del _copies[cls]
 
 
-def version_of(cls: type) -> int:
+def version_of(cls: type, digest_of: Callable[[type], int]) -> int:
     """When the class was first seen as it is now. A copy keeps the version that it was given."""
     if cls in _copies:
         return _copies[cls].version
-    outline = _outline(cls)
-    if cls not in _originals or _originals[cls][0] != outline:
-        _originals[cls] = outline, time.time_ns()
+    digest = digest_of(cls)
+    if cls not in _originals or _originals[cls][0] != digest:
+        _originals[cls] = digest, time.time_ns()
     return _originals[cls][1]
 
 
@@ -112,35 +116,17 @@ def update(
     if copy.stage >= _last_end:
         if copy.stage < _last_begin or (version <= copy.version and not insist):
             return
-        own = {name for name, value in vars(cls).items() if copy.installed.get(name) != id(value)}
+        own = {name for name, value in vars(cls).items() if copy.installed.get(name) != _mark(value)}
         own -= attributes.keys() if insist else set()
     for name in vars(cls).keys() - attributes.keys() - copy.bare - own:
         type.__delattr__(cls, name)
     set_state(cls, ({name: value for name, value in attributes.items() if name not in own}, slots))
-    copy.installed = {name: id(value) for name, value in vars(cls).items() if name not in own}
+    copy.installed = {name: _mark(value) for name, value in vars(cls).items() if name not in own}
     copy.version = version
     copy.stage = _last_update = _stage
 
 
-def _outline(cls: type) -> int:
-    """A hash of the class's attributes and its methods' globals, as deep as built-in containers go.
-
-    The time of each put would do as a version, but equal values would then have different frames.
-    """
-    attributes = {**vars(cls), "__slotnames__": None}  # pickle's own cache
-    pending: list[Any] = [part for name in sorted(attributes) for part in (name, attributes[name])]
-    marks: list[Any] = []
-    followed = set()
-    for part in pending:
-        kind = type(part)
-        marks.append((kind, part) if kind in _SCALARS else id(part))
-        if len(pending) > _OUTLINE_PARTS or id(part) in followed:
-            continue
-        followed.add(id(part))
-        if kind in (list, tuple, set, dict) and len(part) <= _OUTLINE_PARTS:
-            pending += [*part, *part.values()] if kind is dict else part
-        elif kind in (classmethod, staticmethod, property):
-            pending.append(part.fget if kind is property else part.__func__)
-        elif kind is FunctionType and part.__module__ == cls.__module__:
-            pending += map(part.__globals__.get, part.__code__.co_names)
-    return hash(tuple(marks))
+def _mark(value: Any) -> tuple[int, Any]:
+    """Tells a value from a later one at its address, without keeping anything that leads to the class."""
+    kind = type(value)
+    return id(value), repr(value) if kind in (float, complex) else hash(value) if kind in (int, str) else kind

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from pyobjstore import script_classes
+from pyobjstore import _lazy, script_classes
 
 
 def spare_original(cls: type, reduction: Any) -> Any:
@@ -13,7 +13,10 @@ def spare_original(cls: type, reduction: Any) -> Any:
     if reduction is NotImplemented or len(reduction) != 6:
         return reduction
     make, arguments, state, _, _, set_state = reduction
-    snapshot = set_state, state, script_classes.version_of(cls)
+    digest_of = _lazy.module(
+        f"{__package__}.class_digest"
+    ).digest_of  # it needs the pickler, which needs this
+    snapshot = set_state, state, script_classes.version_of(cls, digest_of)
     return make_class, (make, arguments), snapshot, None, None, set_class_state
 
 

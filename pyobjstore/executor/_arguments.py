@@ -5,16 +5,15 @@ A small call of plain values takes the short cut in _plain.py.
 Any other is one pickle, so that objects which its arguments share stay shared. Large arrays, wherever they
 are, are taken out of it. If it is large all the same, so are the large arguments that share nothing with
 the others. Each such part is compared, byte for byte, with the copy that an unfinished task already has.
+
+Either way, a script's functions and classes go apart from the rest if they can: see _definitions.py.
 """
 
 from __future__ import annotations
 
-import contextlib
 import enum
 import itertools
-import operator
 import pickle
-import sys
 import weakref
 from collections import Counter
 from collections.abc import Callable, Hashable, Sequence
@@ -22,10 +21,12 @@ from types import BuiltinFunctionType, CodeType, FunctionType, ModuleType
 from typing import Any
 
 import numpy as np
+from cloudpickle import list_registry_pickle_by_value
 
-from pyobjstore import Error, Pickler, Ref, Serialized, put, serialize
+from pyobjstore import Pickler, Ref, Serialized, put, serialize
 from pyobjstore.executor import _plain, _task
-from pyobjstore.executor._fingerprint import fingerprint, goes_by_value
+from pyobjstore.executor._definitions import Packed, SentFrames, main_globals
+from pyobjstore.executor._fingerprint import goes_by_value
 from pyobjstore.executor._queue import BODY_BYTES
 from pyobjstore.workers import INLINE_BYTES, Parcel
 
@@ -33,7 +34,7 @@ _Call = tuple[Any, tuple[Any, ...], dict[str, Any]]
 
 _MAX_ARRAYS = 16  # each costs a mapping in the worker
 _SAMPLED_ITEMS = 64
-_MAX_FRAMES = 64
+_NO_IDS: frozenset[int] = frozenset()
 _WITHOUT_IDENTITY = (
     *(str, bytes, tuple, frozenset, enum.Enum, np.dtype, np.ufunc, Ref),
     *(type, ModuleType, FunctionType, BuiltinFunctionType, CodeType),
@@ -58,65 +59,76 @@ class PackedCall:
 
     __slots__ = ("body", "copies", "refs")
 
-    def __init__(self, body: bytes, refs: list[Ref[Any]], copies: Sequence[Copy] = ()) -> None:
+    def __init__(self, body: bytes, refs: list[Ref[Any]], copies: Sequence[Copy]) -> None:
         self.body = body
         self.refs = refs
         self.copies = copies
 
 
 class Packer:
-    def __init__(self, wait_for_room: Callable[[int], None]) -> None:
+    def __init__(
+        self, wait_for_room: Callable[[int], None], frames: SentFrames, body_bytes: int = BODY_BYTES
+    ) -> None:
         self._wait_for_room = wait_for_room
+        self._frames = frames
+        self._body_bytes = body_bytes
         self._copies: weakref.WeakValueDictionary[Hashable, Copy] = weakref.WeakValueDictionary()
-        self._frames: dict[int, tuple[list[Any], int, bytes | None]] = {}
 
     def pack(self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> PackedCall:
-        frame = self._frame_of(function) if type(function) is FunctionType else None
-        call = (function, args, kwargs) if frame is None else (None, args, kwargs, frame)
+        call = function, args, kwargs
         try:
-            plain, is_large = _plain.dump_call(call), False
+            if type(function) is not FunctionType or not goes_by_value(function):
+                plain = _plain.dump_call((*call, None), _NO_IDS)
+            elif (packed := self._pack_definitions([function])) is not None:
+                plain = _plain.dump_call((None, args, kwargs, packed.frame), packed.fingerprint.mutable_ids)
+            else:
+                return self._pack_in_frames(call, is_whole=True)
         except _plain.TooLargeError:
-            plain, is_large = None, True
+            return self._pack_in_frames(call, is_large=True)
         if plain is None:
-            return self._pack_in_frames((function, args, kwargs), frame, is_large=is_large)
+            return self._pack_in_frames(call)
         self._wait_for_room(len(plain[0]))
-        return PackedCall(*plain)
+        return self._fitted(*plain)
 
-    def _pack_in_frames(self, call: _Call, frame: bytes | None, *, is_large: bool) -> PackedCall:
+    def _pack_in_frames(self, call: _Call, *, is_large: bool = False, is_whole: bool = False) -> PackedCall:
         packing = _Packing(self)
-        serialized = None if is_large else packing.serialize_call(call, frame)
+        serialized = frame = None
+        if not (is_large or is_whole):
+            serialized, frame = self._serialize_apart(packing, call)
+        if serialized is None and not is_large:
+            serialized = packing.serialize(call)
         if serialized is None or serialized.nbytes > INLINE_BYTES:
             smaller = packing.take_out_large(call)
             if smaller is not None or serialized is None:
-                serialized = packing.serialize(smaller or call)
+                serialized, frame = packing.serialize(smaller or call), None
         if serialized.nbytes > INLINE_BYTES:
             parcel = packing.store(serialized, "call").parcel
         else:
             self._wait_for_room(serialized.nbytes)
             parcel = Parcel.of(serialized)
-        body, refs = pickle.dumps(list(parcel.spell())), parcel.held()
-        if len(body) > BODY_BYTES:  # thousands of tokens
-            refs = [put(parcel.spell()), *refs]
-            body = pickle.dumps(refs[0].token)
-        return PackedCall(body, refs, packing.copies)
+        return self._fitted(pickle.dumps([*parcel.spell(), frame]), parcel.held(), packing.copies)
 
-    def _frame_of(self, function: FunctionType) -> bytes | None:
-        """The serialized form of a function that goes by value, if it can be used again."""
-        if not goes_by_value(function) or (parts := fingerprint(function)) is None:
-            return None
-        key = id(function.__code__)
-        before, modules, frame = self._frames.get(key, ([], 0, None))
-        if (
-            modules != len(sys.modules)
-            or len(before) != len(parts)
-            or any(map(operator.is_not, before, parts))
-        ):
-            if len(self._frames) >= _MAX_FRAMES:
-                self._frames.clear()
-            serialized = _Packing(self).serialize(function)
-            frame = None if serialized.refs else serialized.tobytes()
-            self._frames[key] = parts, len(sys.modules), frame
-        return frame
+    def _serialize_apart(self, packing: _Packing, call: _Call) -> tuple[Serialized | None, bytes | None]:
+        """The call without its definitions, and their frame. None if it must be serialized whole."""
+        if list_registry_pickle_by_value():  # then only cloudpickle knows what is a definition
+            return None, None
+        definitions: list[Any] = []
+        serialized, memo = packing.serialize(call, definitions), packing.memo
+        if not definitions:
+            return serialized, None
+        packed = self._pack_definitions(definitions)
+        if packed is None or _plain.shares_any(memo, packed.fingerprint.mutable_ids):
+            return None, None
+        return serialized, packed.frame
+
+    def _pack_definitions(self, definitions: list[Any]) -> Packed | None:
+        return self._frames.pack(definitions, lambda value: _Packing(self).serialize(value))
+
+    def _fitted(self, body: bytes, refs: list[Ref[Any]], copies: Sequence[Copy] = ()) -> PackedCall:
+        if len(body) > self._body_bytes:  # thousands of tokens, or a kernel that allows only small packets
+            refs = [put(body), *refs]
+            body = pickle.dumps(refs[0].token)
+        return PackedCall(body, refs, copies)
 
     def copy_of(self, serialized: Serialized, hint: Hashable) -> Copy:
         """`hint` only chooses which copy to compare with."""
@@ -136,27 +148,18 @@ class _Packing:
         self._packer = packer
         self._arrays: dict[int, tuple[Any, Copy]] = {}
         self.copies: list[Copy] = []
-        self.refuses_code = False  # that is, functions that go by value
+        self.definitions: list[Any] | None = None
         self.memo: Any = None  # of the latest pickler
 
-    def serialize(self, value: Any) -> Serialized:
+    def serialize(self, value: Any, definitions: list[Any] | None = None) -> Serialized:
+        """If there is a list, definitions are added to it instead of being pickled."""
+        self.definitions = definitions
         return serialize(value, pickler=self._make_pickler)
-
-    def serialize_call(self, call: _Call, frame: bytes | None) -> Serialized:
-        """`frame` stands in for the function, unless an argument has code that may share its globals."""
-        if frame is not None:
-            self.refuses_code = True
-            try:
-                with contextlib.suppress(_MetCodeError):
-                    return self.serialize((None, *call[1:], frame))
-            finally:
-                self.refuses_code = False
-        return self.serialize(call)
 
     def _make_pickler(self, *args: Any) -> Pickler:
         pickler = _CallPickler(*args)
         pickler.packing = weakref.proxy(self)
-        pickler.globals_ref[id(_task.main_globals())] = _WORKERS_MAIN
+        pickler.globals_ref[id(main_globals())] = _WORKERS_MAIN
         self.memo = pickler.memo
         return pickler
 
@@ -209,13 +212,9 @@ def _identities(memo: Any) -> list[int]:
     ]
 
 
-class _MetCodeError(Error):
-    pass
-
-
 class _WorkersMain:
     def __reduce__(self) -> tuple[Any, ...]:
-        return _task.main_globals, ()
+        return main_globals, ()
 
 
 _WORKERS_MAIN = _WorkersMain()
@@ -228,11 +227,12 @@ class _CallPickler(Pickler):
         kind = type(obj)
         if kind is np.ndarray and (copy := self.packing.take_out_array(obj)) is not None:
             return copy.__reduce__()
+        is_code = kind is FunctionType or issubclass(kind, type)
+        if is_code and (definitions := self.packing.definitions) is not None and goes_by_value(obj):
+            definitions.append(obj)
+            return _task.definition, (len(definitions) - 1,)
         reduction = super().reducer_override(obj)
-        if kind is FunctionType and reduction is not NotImplemented:
-            if self.packing.refuses_code:
-                raise _MetCodeError
-            if obj.__globals__ is _task.main_globals():
-                make, args, state, _, _, set_state = reduction
-                return make, args, (set_state, state), None, None, _task.set_function_state
+        if kind is FunctionType and reduction is not NotImplemented and obj.__globals__ is main_globals():
+            make, args, state, _, _, set_state = reduction
+            return make, args, (set_state, state), None, None, _task.set_function_state
         return reduction

@@ -1,7 +1,7 @@
 """An Executor's unfinished tasks: those in the workers' queue, and those that wait for a place in it.
 
-Any thread may call the methods here. The caller's thread can be interrupted by Ctrl-C at any line, so its
-steps are in an order that leaves the manager's thread able to finish.
+Any thread may call the methods here. In the caller's thread a signal handler can run between any two lines.
+If it raises, as Ctrl-C does, `mend` undoes the damage. If it shuts the Executor down, see `is_interrupted`.
 """
 
 from __future__ import annotations
@@ -14,13 +14,13 @@ import threading
 import time
 from collections import Counter, OrderedDict
 from collections.abc import Callable
-from concurrent.futures import CancelledError, Future
+from concurrent.futures import Future
 from typing import Any
 
 from pyobjstore.executor._arguments import Copy, PackedCall
 from pyobjstore.executor._queue import TaskQueue
 
-Outcome = tuple["Task", bool, Any]  # whether it succeeded, and its result or exception
+Outcome = tuple["Task", bool, Any]  # whether it succeeded, and its result or exception, unless withdrawn
 
 # Later than this, it makes no difference which thread reads a reply.
 _WATCH_SECONDS = 0.01
@@ -39,11 +39,23 @@ class Task(Future[Any]):
         self.backlog: Backlog | None = backlog
 
     def cancel(self) -> bool:
-        if (backlog := self.backlog) is None or not backlog.withdraw(self):
-            return self.is_withdrawn and super().cancel()
-        super().cancel()
-        self.set_running_or_notify_cancel()  # wakes concurrent.futures.wait
-        return True
+        backlog = self.backlog
+        try:
+            return self._cancel()
+        except BaseException:  # Ctrl-C, perhaps with the task out of the queue and its future still pending
+            self._cancel()
+            if backlog is not None:
+                backlog.mend()
+            raise
+
+    def _cancel(self) -> bool:
+        if (backlog := self.backlog) is not None:
+            backlog.withdraw(self)
+        if self.is_withdrawn and super().cancel():
+            with self._condition:
+                if self._state == "CANCELLED":
+                    self.set_running_or_notify_cancel()  # wakes concurrent.futures.wait
+        return self.is_withdrawn
 
     def running(self) -> bool:
         has_started = (backlog := self.backlog) is None or backlog.has_started(self)
@@ -91,8 +103,9 @@ class Backlog:
         self._sent: dict[int, Task] = {}
         self._bytes = 0
         self._users: Counter[Copy] = Counter()
-        self._watching = threading.Lock()
         self._watched: Task | None = None
+        self._has_lost_tickets = False
+        self._is_closed = False
 
         with contextlib.ExitStack() as stack:
 
@@ -118,8 +131,23 @@ class Backlog:
 
     def wake_manager(self) -> None:
         with self._lock:
-            if not self.events.closed:
+            if not self._is_closed:
                 os.eventfd_write(self._bell, 1)
+
+    def is_interrupted(self) -> bool:
+        """Whether a signal handler or a finalizer is calling, amid a step that locks the manager out."""
+        return bool(self._lock._is_owned())  # type: ignore[attr-defined]
+
+    def mend(self) -> None:
+        """After a step was cut short."""
+        with self._lock:
+            self._bytes = 0
+            self._users.clear()
+            for task in self.unfinished():
+                self._charge(task)
+            self._has_lost_tickets = True
+            self._room.notify_all()
+            self.wake_manager()
 
     def wait_for_room(self, nbytes: int) -> None:
         """Every worker may have a task, however large. Further ones wait until they fit."""
@@ -141,17 +169,14 @@ class Backlog:
             with self._lock:
                 if self.is_closing:
                     return None
-                self._bytes += len(call.body)
-                for copy in call.copies:
-                    self._users[copy] += 1
-                    if self._users[copy] == 1:
-                        self._bytes += copy.nbytes
+                self._charge(task)
                 if self._waiting or not self._send(task):
                     self._waiting[task] = None
                 if self.workers < self._max_workers and self.workers < len(self):
                     self.wake_manager()
         except BaseException:  # Ctrl-C, perhaps with the task numbered but not sent
             task.cancel()
+            self.mend()
             raise
         return task
 
@@ -178,20 +203,20 @@ class Backlog:
         with self._lock:
             return task.backlog is None or (task.number in self._sent and self.queue.is_claimed(task.number))
 
-    def withdraw(self, task: Task) -> bool:
+    def withdraw(self, task: Task) -> None:
+        """Sets `is_withdrawn` unless it is too late. Repeating this finishes what was cut short."""
         if os.getpid() != self.owner:  # the tickets are shared with the parent
-            return False
+            return
         with self._lock:
-            if task in self._waiting:
-                del self._waiting[task]
-            elif not self._take_back(task):
-                return False
-            task.is_withdrawn = True
-            self._release(task)
-            if self.is_closing:
-                self.wake_manager()
-        self.interrupt_watch(task)
-        return True
+            if task in self._waiting or (task.number in self._sent and self.queue.claim(task.number)):
+                task.is_withdrawn = True
+            if task.is_withdrawn and task.call is not None:
+                self._waiting.pop(task, None)
+                self._sent.pop(task.number, None)
+                self._release(task)
+                self.interrupt_watch(task)
+                if self.is_closing:
+                    self.wake_manager()
 
     def stop_adding(self) -> None:
         with self._lock:
@@ -204,20 +229,24 @@ class Backlog:
 
     def watch(self, task: Task) -> None:
         """Wait for the reply to the only task, and read it in this thread, which spares waking another."""
-        if self._waiting or len(self._sent) != 1 or self._watching.locked() or os.getpid() != self.owner:
+        if self._waiting or len(self._sent) != 1 or os.getpid() != self.owner:
             return
-        with self._watching:
-            try:
-                self._watched = task
-                if task.backlog is not None:
-                    self._watcher.poll(_WATCH_SECONDS, 2)
-                    if not self._settle_watched(task):
-                        self.wake_manager()  # it was not woken for what woke this thread
-            except BaseException:
-                self.wake_manager()
-                raise
-            finally:
+        is_watching = False
+        try:
+            with self._lock:
+                if self._watched is not None or task.backlog is None:
+                    return
+                is_watching, self._watched = True, task
+            self._watcher.poll(_WATCH_SECONDS, 2)
+            if not self._settle_watched(task):
+                self.wake_manager()  # it was not woken for what woke this thread
+            is_watching, self._watched = False, None
+        finally:
+            if is_watching:  # Ctrl-C
                 self._watched = None
+                self.mend()
+            if self._is_closed:
+                self._close_unless_watched()
 
     def _settle_watched(self, task: Task) -> bool:
         """Whether nothing is left for the manager. The reply stays in the socket until it is dealt with."""
@@ -225,16 +254,17 @@ class Backlog:
             if (reply := self.queue.read(peek=True)) is None:
                 return True
             number, body = reply
-            if self._sent.get(number) is not task or not task.set_result_unless_followed(pickle.loads(body)):
+            is_its_result = body and self._sent.get(number) is task
+            if not (is_its_result and task.set_result_unless_followed(pickle.loads(body))):
                 return False
             self.finish(number)
             self.queue.read()
-            return not (self._sent or self._waiting or self.is_closing)
+            return not (self._sent or self._waiting or self.is_closing or self._has_lost_tickets)
 
     def interrupt_watch(self, task: Task) -> None:
         if task is self._watched:
             with self._lock:
-                if not self.events.closed:
+                if not self._is_closed:
                     os.eventfd_write(self._watcher_bell, 1)
 
     def exchange(self) -> list[Outcome]:
@@ -244,8 +274,10 @@ class Backlog:
             while (reply := self.queue.read()) is not None:
                 number, body = reply
                 if (task := self.finish(number)) is not None:
-                    # With no body it was skipped: Ctrl-C cut its withdrawal short.
-                    outcomes.append((task, bool(body), pickle.loads(body) if body else CancelledError()))
+                    task.is_withdrawn = not body  # skipped, because Ctrl-C cut its withdrawal short
+                    outcomes.append((task, True, pickle.loads(body) if body else None))
+            if self._has_lost_tickets and not self._sent:
+                self._has_lost_tickets = not self.queue.recall_tickets()
             while self._waiting and self._send(next(iter(self._waiting))):
                 self._waiting.popitem(last=False)
         return outcomes
@@ -278,9 +310,23 @@ class Backlog:
             self._waiting.clear()
             for task in abandoned:
                 self._release(task)
-        with self._watching, self._lock:
-            self._opened.close()
+            self._is_closed = True
+            self._close_unless_watched()
         return abandoned
+
+    def _close_unless_watched(self) -> None:
+        """Waiting for the watcher would never end, if a signal handler there is waiting for the manager."""
+        with self._lock:
+            if self._watched is None:
+                self._opened.close()
+
+    def _charge(self, task: Task) -> None:
+        assert task.call is not None
+        self._bytes += len(task.call.body)
+        for copy in task.call.copies:
+            self._users[copy] += 1
+            if self._users[copy] == 1:
+                self._bytes += copy.nbytes
 
     def _release(self, task: Task) -> None:
         call, task.call, task.backlog = task.call, None, None

@@ -16,6 +16,7 @@ from typing import Any, TypeVar
 from pyobjstore import Error, InvalidArgumentError, job_store
 from pyobjstore.executor import _task
 from pyobjstore.executor._arguments import Packer
+from pyobjstore.executor._definitions import SentFrames
 from pyobjstore.executor._manager import Manager
 from pyobjstore.limits import cpu_count, parse_size
 from pyobjstore.workers import Launcher, default_threads
@@ -60,12 +61,13 @@ class Executor(concurrent.futures.Executor):
             raise TypeError("initializer must be a callable")
         modules = [_findable(name) for name in ([preload] if isinstance(preload, str) else preload)]
         setup = modules, initializer or int, tuple(initargs)
-        first_call = Packer(lambda nbytes: None).pack(_task.initialize, setup, {})
+        first_call = Packer(lambda nbytes: None, SentFrames()).pack(_task.initialize, setup, {})
 
         launcher = Launcher([_task.__name__, *modules], threads=threads)
         max_bytes = functools.cache(lambda: _default_queued_bytes() if limit is None else limit)
-        self._manager = Manager(launcher, first_call, self._max_workers, max_tasks, max_bytes)
-        self._packer = Packer(self._manager.wait_for_room)
+        frames = SentFrames()
+        self._manager = Manager(launcher, first_call, self._max_workers, max_tasks, max_bytes, frames.clear)
+        self._packer = Packer(self._manager.wait_for_room, frames, self._manager.body_bytes)
         weakref.finalize(self, self._manager.shut_down).atexit = False
 
     def submit(self, fn: Callable[..., T], /, *args: Any, **kwargs: Any) -> Future[T]:

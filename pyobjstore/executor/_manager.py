@@ -24,6 +24,7 @@ from pyobjstore.workers import Launcher, Parcel, Worker
 _log = logging.getLogger("pyobjstore.executor")
 _MAX_FAILED_STARTS = 3  # rounds of them, in a row
 _EXIT_SECONDS = 5.0
+_QUIET_SECONDS = 1.0
 # While tasks are queued, outcomes are announced this often. Waking the caller for each one is slow.
 _ANNOUNCE_SECONDS = 0.001
 
@@ -43,13 +44,16 @@ class Manager:
         max_workers: int,
         max_tasks: int | None,
         max_bytes: Callable[[], int],
+        drop_caches: Callable[[], None],
     ) -> None:
+        self._drop_caches = drop_caches
         self._initializer: PackedCall | None = initializer
         self._launcher = launcher
         self._max_workers = max_workers
         self._max_tasks = max_tasks
         self._backlog = Backlog(max_workers, max_bytes)
-        self._killing = False
+        self.body_bytes = self._backlog.queue.body_bytes
+        self._cancelling = self._killing = False
         self._broken: tuple[str, BaseException] | None = None
 
         self._members: dict[int, _Member] = {}
@@ -81,16 +85,22 @@ class Manager:
     def shut_down(self, *, cancel: bool = False, kill: bool = False) -> None:
         if os.getpid() != self._backlog.owner:
             return
-        self._backlog.stop_adding()
-        for task in (
-            reversed(self._backlog.unfinished()) if cancel else ()
-        ):  # workers are taking from the front
+        try:
+            self._backlog.stop_adding()
+            if cancel and not self._backlog.is_interrupted():
+                self._cancel_waiting()
+        finally:
+            self._cancelling |= cancel  # for any that are left
+            self._killing |= kill
+            self._backlog.wake_manager()
+
+    def _cancel_waiting(self) -> None:
+        for task in reversed(self._backlog.unfinished()):  # workers are taking from the front
             task.cancel()
-        self._killing |= kill
-        self._backlog.wake_manager()
 
     def join(self) -> None:
-        if os.getpid() != self._backlog.owner or threading.current_thread() is self._thread:
+        is_in_its_way = threading.current_thread() is self._thread or self._backlog.is_interrupted()
+        if is_in_its_way or os.getpid() != self._backlog.owner:
             return
         try:
             self._finished.wait()
@@ -119,19 +129,27 @@ class Manager:
             self._stop_workers()
         finally:
             self._initializer = None
+            self._drop_caches()
             _managers.discard(self)
             self._finished.set()
 
     def _take_turn(self) -> bool:
         backlog = self._backlog
+        is_killing = self._killing  # it is set after _cancelling, so it is read before
+        if self._cancelling:
+            self._cancelling = False
+            self._cancel_waiting()
         self._outcomes += backlog.exchange()
-        if self._killing or self._broken or (backlog.is_closing and not backlog):
+        if is_killing or self._broken or (backlog.is_closing and not backlog):
             return False
         while self._free_seats and backlog.workers < len(backlog):
             self._start_worker()
         if len(backlog) <= self._max_workers or time.monotonic() - self._announced_at >= _ANNOUNCE_SECONDS:
             self._announce()
-        for descriptor, _ in backlog.events.poll(_ANNOUNCE_SECONDS if self._outcomes else None, 64):
+        events = backlog.events.poll(_ANNOUNCE_SECONDS if self._outcomes else _QUIET_SECONDS, 64)
+        if not (events or self._outcomes):
+            self._drop_caches()
+        for descriptor, _ in events:
             if descriptor in self._members:
                 self._receive(self._members[descriptor])
         return True
@@ -198,9 +216,10 @@ class Manager:
         try:
             if not (self._killing or self._broken):
                 self._backlog.queue.dismiss_workers()
+                deadline = time.monotonic() + _EXIT_SECONDS
                 for member in self._members.values():
                     if member.is_ready:
-                        member.worker.close(_EXIT_SECONDS)
+                        member.worker.close(deadline - time.monotonic())
         finally:
             self._launcher.close()
             self._members.clear()
@@ -230,7 +249,9 @@ def _resolve(task: Task, succeeded: bool, value: Any) -> None:
     try:
         if task.done():  # by its watcher, which Ctrl-C then interrupted
             return
-        if succeeded:
+        if task.is_withdrawn:
+            task.cancel()
+        elif succeeded:
             task.set_result(value)
         else:
             task.set_exception(value)

@@ -1,12 +1,13 @@
 """A short cut for calls and results that are small and made of built-in values and numeric arrays.
 
 They become ordinary pickles, at a fraction of what laying out a frame costs. Loading such a result runs
-none of the user's code.
+none of the user's code. The store's own short cut takes no arrays or functions, and makes a frame.
 """
 
 from __future__ import annotations
 
 import pickle
+from collections.abc import Set
 from types import BuiltinFunctionType, FunctionType, ModuleType
 from typing import Any
 
@@ -86,10 +87,11 @@ def dump_result(result: Any) -> bytes | None:
     return stream.data
 
 
-def dump_call(call: Any) -> tuple[bytes, list[Ref[Any]]] | None:
+def dump_call(call: Any, foreign_ids: Set[int]) -> tuple[bytes, list[Ref[Any]]] | None:
     """A call may also have importable functions, and Refs. These go as tokens, so the caller keeps them.
 
-    Raises TooLargeError, which spares the caller finding that out again.
+    It must not have the objects with `foreign_ids`, which travel apart from it. Raises TooLargeError,
+    which spares the caller finding that out again.
     """
     stream = _Stream()
     pickler = _CallPickler(stream, 5, buffer_callback=_refuse)
@@ -100,4 +102,8 @@ def dump_call(call: Any) -> tuple[bytes, list[Ref[Any]]] | None:
         raise
     except Exception:
         return None
-    return stream.data, pickler.refs
+    return None if shares_any(pickler.memo, foreign_ids) else (stream.data, pickler.refs)
+
+
+def shares_any(memo: Any, ids: Set[int]) -> bool:
+    return bool(ids) and not ids.isdisjoint(memo.copy())

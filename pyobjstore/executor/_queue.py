@@ -13,11 +13,14 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import errno
+import fcntl
+import itertools
 import mmap
 import os
 import select
 import socket
 import sys
+import termios
 import time
 
 from pyobjstore.workers import adopt_socket, socket_pair
@@ -27,6 +30,7 @@ _AHEAD = 256  # tasks beyond one for each worker
 _NUMBER_BYTES = 8
 _PACKET_BYTES = _NUMBER_BYTES + BODY_BYTES
 _SOCKET_BYTES = 1 << 20  # if the kernel allows
+_RESERVED_BYTES = 32  # of a socket's buffer, which no packet may use
 _CELL_BYTES = 64  # a cache line, and more than a sem_t
 _MFD_CLOEXEC = 1
 _NO_WAIT = int(socket.MSG_DONTWAIT | socket.MSG_NOSIGNAL)
@@ -40,6 +44,11 @@ _send.argtypes = _recv.argtypes = ctypes.c_int, ctypes.c_char_p, ctypes.c_size_t
 
 def _last_error() -> OSError:
     return OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+
+
+def _largest_body(end: socket.socket) -> int:
+    granted = end.getsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF)
+    return min(BODY_BYTES, granted - _RESERVED_BYTES - _NUMBER_BYTES)
 
 
 class _Cells:
@@ -79,9 +88,11 @@ class TaskQueue(_Cells):
             self._opened = stack.pop_all()
         self.descriptors = [far_end.fileno(), memory]  # for a WorkerEnd
         self._descriptor = self._socket.fileno()
+        self.body_bytes = _largest_body(self._socket)
         for ticket in self._tickets:
             _libc.sem_init(ticket, 1, 0)
-        self._free = list(range(self._count, 2 * self._count))  # an unused seat holds 0
+        self._free = list(range(self._count))
+        self._bases = itertools.count(self._count, self._count)  # an unused seat holds 0
         self._issued: set[int] = set()
         self._buffer = ctypes.create_string_buffer(_PACKET_BYTES)
         self._packet = memoryview(self._buffer).cast("B")
@@ -94,7 +105,7 @@ class TaskQueue(_Cells):
         """The number of a new ticket, or None if all are out."""
         if not self._free:
             return None
-        number = self._free.pop()
+        number = next(self._bases) + self._free.pop()
         self._issued.add(number)
         _post(self._tickets[number % self._count])
         return number
@@ -103,7 +114,17 @@ class TaskQueue(_Cells):
         """Reuse a claimed ticket whose packet no worker can still act on. Repeating this does nothing."""
         if number in self._issued:
             self._issued.remove(number)
-            self._free.append(number + self._count)
+            self._free.append(number % self._count)
+
+    def recall_tickets(self) -> bool:
+        """Reuse those that an interrupt lost. No task may have one. False while packets are unread."""
+        if any(fcntl.ioctl(self._descriptor, termios.TIOCOUTQ, bytes(4))):
+            return False
+        self._issued.intersection_update(map(self.last_read_at, range(self._count - _AHEAD)))
+        self._free = list(set(range(self._count)) - {number % self._count for number in self._issued})
+        for index in self._free:
+            self.claim(index)
+        return True
 
     def is_claimed(self, number: int) -> bool:
         value = ctypes.c_int()
@@ -142,6 +163,7 @@ class WorkerEnd(_Cells):
         super().__init__(descriptors[1], seats)
         os.close(descriptors[1])
         self._socket = adopt_socket(descriptors[0])
+        self.body_bytes = _largest_body(self._socket)
         self._number = self._seat(seat)
         self._number[0] = 0  # a read that had to fault this page in could be cut short by a kill
         self._body = memoryview(bytearray(BODY_BYTES))

@@ -13,12 +13,11 @@ import pickle
 import sys
 import time
 from collections.abc import Callable
-from types import FunctionType
-from typing import Any, NamedTuple
+from typing import Any
 
 from pyobjstore import Ref, script_classes, serialize
 from pyobjstore.executor import _plain
-from pyobjstore.executor._mappings import Mappings
+from pyobjstore.executor._definitions import LoadedFrame, main_globals
 from pyobjstore.executor._queue import WorkerEnd
 from pyobjstore.workers import Channel, Failure, Parcel
 
@@ -27,20 +26,12 @@ _NOTHING = Parcel(b"", [])
 _IDLE_SECONDS = 0.02
 
 _initialized: set[str] = set()
-_mappings = Mappings()
+_loaded = LoadedFrame()
+_definitions: list[Any] = []  # of the call that is being loaded
 
 
-class _Reusable(NamedTuple):
-    frame: bytes
-    functions: list[Any]  # the task's own, and then its helpers
-    variables: dict[str, Any]
-
-
-_last = _Reusable(b"", [], {})
-
-
-def main_globals() -> dict[str, Any]:
-    return vars(sys.modules["__main__"])
+def definition(index: int) -> Any:
+    return _definitions[index]
 
 
 def set_function_state(function: Any, state: tuple[Callable[..., None], Any]) -> None:
@@ -61,12 +52,7 @@ def initialize(modules: list[str], initializer: Callable[..., object], args: tup
 
 
 def run_chunk(function: Callable[..., Any], chunk: list[tuple[Any, ...]]) -> list[Any]:
-    results: list[Any] = []
-    for args in chunk:
-        if results:
-            _mappings.end_task()
-        results.append(_run(function, args, {}))
-    return results
+    return [_run(function, args, {}) for args in chunk]
 
 
 def serve(channel: Channel, initializer: bytes, seats: int, seat: int, max_tasks: int | None) -> None:
@@ -74,7 +60,7 @@ def serve(channel: Channel, initializer: bytes, seats: int, seat: int, max_tasks
     queue = WorkerEnd(channel.receive_descriptors(), seats, seat)
     namespace = main_globals()
     built_in = set(namespace)
-    if isinstance(reply := _answer(initializer, allow_plain=True), Parcel):  # it gives None, or fails
+    if isinstance(reply := _answer(initializer, queue.body_bytes), Parcel):  # it gives None, or fails
         channel.send_parcel(reply, FAILED_TO_START)
         return
     channel.send_parcel(_NOTHING, READY)
@@ -87,14 +73,14 @@ def serve(channel: Channel, initializer: bytes, seats: int, seat: int, max_tasks
     for _ in range(max_tasks or sys.maxsize):
         body = idler.next_task()
         # A plain reply must not overtake one that is still in the channel.
-        reply = _answer(body, allow_plain=not (used_channel and channel.has_unread()))
+        reply = _answer(body, 0 if used_channel and channel.has_unread() else queue.body_bytes)
         used_channel = isinstance(reply, Parcel)
         if isinstance(reply, Parcel):
             channel.send_parcel(reply, queue.number)
         else:
             queue.reply(reply)
         del reply
-        idler.has_garbage |= script_classes.end_task()
+        idler.has_garbage |= script_classes.end_task() or _loaded.may_hold_much()
         for name in namespace.keys() - lasting:  # they may pin large objects
             del namespace[name]
     channel.send_parcel(_NOTHING, RETIRED)
@@ -109,26 +95,26 @@ class _Idler:
         self.has_garbage = False  # only a collection frees a class, and its attributes may be large
 
     def next_task(self) -> memoryview | None:
-        if _mappings.end_task() or self.has_garbage:
+        if self.has_garbage:
             if (body := self._queue.take(self._patience)) is not None:
                 return body
-            _mappings.end_task()
-            if self.has_garbage:
-                started = time.monotonic()
-                gc.collect()
-                self._patience = max(_IDLE_SECONDS, 20 * (time.monotonic() - started))
-                self.has_garbage = False
+            started = time.monotonic()
+            _loaded.forget()
+            gc.collect()
+            self._patience = max(_IDLE_SECONDS, 20 * (time.monotonic() - started))
+            self.has_garbage = False
         return self._queue.take()
 
 
-def _answer(body: Any, allow_plain: bool) -> bytes | Parcel:
-    """A plain result's pickle, or else a parcel of (True, result) or (False, Failure)."""
+def _answer(body: Any, plain_bytes: int) -> bytes | Parcel:
+    """A plain pickle of up to `plain_bytes`, or else a parcel of (True, result) or (False, Failure)."""
     worker = os.getpid()
     try:
         call = _load(body)
         script_classes.begin_task()
         result = _run(*call)
-        return (allow_plain and _plain.dump_result(result)) or Parcel.of(serialize((True, result)))
+        plain = _plain.dump_result(result) if plain_bytes else None
+        return plain if plain and len(plain) <= plain_bytes else Parcel.of(serialize((True, result)))
     except BaseException as error:
         return Parcel.of(serialize((False, Failure(error))))
     finally:
@@ -137,38 +123,30 @@ def _answer(body: Any, allow_plain: bool) -> bytes | Parcel:
 
 
 def _load(body: Any) -> Any:
-    """The pickle of a plain call, of a spelled Parcel, or of the token of a stored spelling."""
+    """A plain call, a spelled Parcel, or the token under which one of these is stored.
+
+    The first two end with the frame of their definitions, or None. A plain call's is its function's.
+    """
     call = pickle.loads(body)
+    if type(call) is str:
+        return _load(Ref.from_token(call).get())
+    if call[-1] is None:
+        return call[:-1] if type(call) is tuple else Parcel.spelled(*call[:-1]).open()
+    definitions = _loaded.load(call[-1], _initialized)
     if type(call) is tuple:
-        return call
-    return Parcel.spelled(*(Ref.from_token(call).get() if type(call) is str else call)).open()
+        return definitions[0], *call[1:-1]
+    try:
+        _definitions[:] = definitions
+        return Parcel.spelled(*call[:-1]).open()
+    finally:
+        _definitions.clear()
 
 
-def _run(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any], frame: bytes | None = None) -> Any:
-    """The function may come already serialized, as `frame`."""
-    if frame is not None:
-        function = _function_in(frame)
+def _run(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     if kwargs:
         kwargs = {name: _value_of(value) for name, value in kwargs.items()}
     return function(*map(_value_of, args), **kwargs)
 
 
-def _function_in(frame: bytes) -> Any:
-    """A script's plain function can be used again once its globals, which are all immutable, are set anew."""
-    global _last
-    namespace = main_globals()
-    is_intact = frame == _last.frame and not any(map(vars, _last.functions))  # a task may set attributes
-    if is_intact and _initialized.isdisjoint(_last.variables):
-        namespace.update(_last.variables)
-        return _last.functions[0]
-    before = dict(namespace)
-    function = open_parcel(frame, [])
-    variables = {name: value for name, value in namespace.items() if name not in before}
-    functions = [function, *(value for value in variables.values() if isinstance(value, FunctionType))]
-    if all(each.__globals__ is namespace and not each.__closure__ for each in functions):
-        _last = _Reusable(frame, functions, variables)
-    return function
-
-
 def _value_of(argument: Any) -> Any:
-    return _mappings.value_of(argument) if isinstance(argument, Ref) else argument
+    return argument.get() if isinstance(argument, Ref) else argument

@@ -243,3 +243,21 @@ def test_reprs_say_what_is_running(gate):
         gate.open()
     assert texts[0] == "<Executor: 1 of 1 workers started, tasks: 1 running and 1 waiting>"
     assert "running" in texts[1] and "pending" in texts[2] and repr(pool) == "<Executor: shut down>"
+
+
+def test_calls_and_results_fit_a_kernel_that_allows_only_small_socket_buffers(monkeypatch):
+    monkeypatch.setattr("pyobjstore.executor._queue._SOCKET_BYTES", 8192)  # as net.core.wmem_max would
+    sizes = [*range(16_200, 16_400, 5), 40_000, 100_000]
+    with Executor(2) as pool:
+        assert [len(result) for result in pool.map(bytes, sizes, timeout=30)] == sizes
+        assert list(pool.map(len, map(bytes, sizes), timeout=30)) == sizes
+        assert pool.submit(lambda _, data: len(data), range(1), bytes(40_000)).result(30) == 40_000
+
+
+def test_shutdown_ends_workers_that_are_stopped(monkeypatch):
+    monkeypatch.setattr("pyobjstore.executor._manager._EXIT_SECONDS", 0.2)
+    with Executor(3) as pool:
+        pids = set(pool.map(lambda _: time.sleep(0.02) or os.getpid(), range(9)))
+        for pid in pids:
+            os.kill(pid, signal.SIGSTOP)
+    assert not any(os.path.exists(f"/proc/{pid}") for pid in pids)

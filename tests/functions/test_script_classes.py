@@ -251,3 +251,45 @@ def test_a_class_in_the_form_that_0_1_0_stored_loads_once():
         type(config).rate += 1
         assert pyobjstore.deserialize({stored.strip()}).rate == 2
     """)
+
+
+@pytest.mark.parametrize(
+    "change", ["Model.weights[0] = 1", "Model.options.rate = 1", "UNIT = 'km'", "offset = 1"]
+)
+def test_a_change_anywhere_in_a_class_makes_a_later_version(change):
+    run_main(f"""
+        import numpy, types
+        offset = 0
+
+        class Model:
+            weights, options = numpy.zeros(3), types.SimpleNamespace(rate=0)
+            kept = pyobjstore.put(0)
+
+            def total(self):
+                return self.weights[0] + self.options.rate + offset + sum(UNIT == "km" for _ in "a")
+
+        refs = [pyobjstore.put(Model())]
+        {change}
+        refs.append(pyobjstore.put(Model()))
+        assert pyobjstore.serialize(Model()).matches(refs[1])
+        assert in_a_new_process(lambda refs: [refs[n].get().total() for n in (0, 1, 0)], refs) == [0, 1, 1]
+    """)
+
+
+def test_an_attribute_that_a_process_assigned_stays_even_at_the_address_of_the_old_value():
+    run_main("""
+        Config.rate = 0.5
+        refs = [pyobjstore.put(Config())]
+        UNIT = "km"
+        refs.append(pyobjstore.put(Config()))
+
+        def read(refs):
+            cls = type(refs[0].get())
+            address = id(cls.rate)
+            cls.rate = None
+            floats = [float(n) for n in range(1, 1000)]
+            cls.rate = rate = next((each for each in floats if id(each) == address), 2.0)
+            return refs[1].get().describe() == (rate, "km")
+
+        assert in_a_new_process(read, refs)
+    """)
