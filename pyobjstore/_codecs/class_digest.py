@@ -7,9 +7,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import io
 import time
-from collections.abc import Iterator
 from types import FunctionType, ModuleType
 from typing import Any
 
@@ -54,7 +52,7 @@ class _DigestPickler(Pickler):
             if "dispatch" in vars(obj) and "registry" in vars(obj):  # singledispatch also captures a cache
                 return slice, (), (state, obj.registry)
             return slice, (hash(obj.__code__),), (state, obj.__closure__, vars(obj))
-        # Other classes have versions of their own, and reading a stream would use it up.
-        if issubclass(kind, (FunctionType, type, ModuleType, io.IOBase, Iterator)):
+        # Other classes have versions of their own, and reading an Arrow stream would use it up.
+        if issubclass(kind, (FunctionType, type, ModuleType)) or hasattr(kind, "read_next_batch"):
             return slice, (id(obj),)
         return super().reducer_override(obj)

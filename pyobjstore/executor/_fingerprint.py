@@ -7,6 +7,7 @@ its pickle is made from, and each later check only reads those that can change, 
 from __future__ import annotations
 
 import abc
+import builtins
 import collections
 import copyreg
 import dataclasses
@@ -28,6 +29,7 @@ _MAX_PARTS = 1500
 _MAX_TEXT = 4096
 _HEAP_TYPE = 1 << 9
 _MISSING = object()
+_FROZEN_DICT = getattr(builtins, "frozendict", None)  # from Python 3.15
 _CONSTANTS = frozenset(
     {type(None), type(...), bool, int, float, complex, range, np.ufunc}
     | {type(dataclasses.MISSING), type(vars(collections.namedtuple("Row", "field"))["field"])}
@@ -122,6 +124,8 @@ class Fingerprint:
         if kind in (list, set, dict) and len(part) <= _MAX_PARTS:
             self.mutable_ids.add(id(part))
             return self._watch(part, part.values()) if kind is dict else self._watch(part)
+        if kind is _FROZEN_DICT and len(part) <= _MAX_PARTS:
+            return *part, *part.values()
         if kind is types.MappingProxyType:
             return gc.get_referents(part)
         if kind is ModuleType and self._look_up(sys.modules, part.__name__) is part:

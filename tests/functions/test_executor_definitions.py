@@ -100,10 +100,11 @@ with pyobjstore.Executor(1) as pool:
     )
 
 
-def test_unchanged_definitions_are_neither_pickled_nor_loaded_again():
+def test_unchanged_definitions_are_neither_pickled_nor_loaded_again(tmp_path):
     run_script(
         SCRIPT
         + """
+import os, sys
 from unittest import mock
 
 def keep(point):
@@ -111,12 +112,15 @@ def keep(point):
     vars(gc).setdefault("kept", []).append(Point.scale)
     return len(set(gc.kept))
 
+os.mkfifo(gate := sys.argv[1])
 with pyobjstore.Executor(1) as pool:
-    pool.submit(int).result()
+    pool.submit(lambda: open(gate).read())  # a worker that idled between the tasks would let go
     with mock.patch("pyobjstore.script_classes.version_of", return_value=1) as pickled:
-        assert max(pool.map(keep, [Point()] * 300)) < 30
-    assert 0 < pickled.call_count < 100
-"""
+        counts = pool.map(keep, [Point()] * 50)
+    open(gate, "w").close()
+    assert max(counts) < 10 and 0 < pickled.call_count < 50
+""",
+        tmp_path / "gate",
     )
 
 

@@ -254,7 +254,8 @@ def test_a_class_in_the_form_that_0_1_0_stored_loads_once():
 
 
 @pytest.mark.parametrize(
-    "change", ["Model.weights[0] = 1", "Model.options.rate = 1", "UNIT = 'km'", "offset = 1"]
+    "change",
+    ["Model.weights[0] = 1", "Model.options.rate = 1", "UNIT = 'km'", "offset = 1", "next(Model.ids)"],
 )
 def test_a_change_anywhere_in_a_class_makes_a_later_version(change):
     run_main(f"""
@@ -263,16 +264,30 @@ def test_a_change_anywhere_in_a_class_makes_a_later_version(change):
 
         class Model:
             weights, options = numpy.zeros(3), types.SimpleNamespace(rate=0)
-            kept = pyobjstore.put(0)
+            kept, ids = pyobjstore.put(0), iter(range(3))
 
             def total(self):
-                return self.weights[0] + self.options.rate + offset + sum(UNIT == "km" for _ in "a")
+                used = 3 - self.ids.__length_hint__()
+                return self.weights[0] + self.options.rate + offset + used + sum(UNIT == "km" for _ in "a")
 
         refs = [pyobjstore.put(Model())]
         {change}
         refs.append(pyobjstore.put(Model()))
         assert pyobjstore.serialize(Model()).matches(refs[1])
         assert in_a_new_process(lambda refs: [refs[n].get().total() for n in (0, 1, 0)], refs) == [0, 1, 1]
+    """)
+
+
+@pytest.mark.integration
+def test_finding_a_version_does_not_use_up_a_stream():
+    pytest.importorskip("pyarrow")
+    run_main("""
+        import pyarrow
+        Config.table = pyarrow.table({"x": [1, 2]}).to_reader()
+        count = lambda refs: refs[0].get().table.num_rows
+        ref = pyobjstore.put(Config())
+        del Config.table
+        assert in_a_new_process(count, [ref]) == 2
     """)
 
 
