@@ -17,6 +17,7 @@ from pyobjstore.workers import INLINE_BYTES, Parcel
 
 _MAX_FRAMES = 64
 _CALLS_BETWEEN_TRIES = 100  # finding that there can be no fingerprint takes time too
+_CALLS_AFTER_WASTE = 16  # for definitions that change from one call to the next
 
 
 def main_globals() -> dict[str, Any]:
@@ -28,6 +29,7 @@ class Packed:
     definitions: Sequence[Any]
     fingerprint: Fingerprint
     frame: bytes
+    was_reused: bool = False
 
 
 class SentFrames:
@@ -42,7 +44,11 @@ class SentFrames:
         known = self._known.get(key, 0)
         if isinstance(known, Packed):
             if all(map(are_twins, definitions, known.definitions)) and known.fingerprint.is_current():
+                known.was_reused = True
                 return known
+            if not known.was_reused:
+                self._known[key] = _CALLS_AFTER_WASTE
+                return None
         elif known:
             self._known[key] = known - 1
             return None

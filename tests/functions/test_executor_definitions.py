@@ -156,7 +156,7 @@ with pyobjstore.Executor(1) as pool:
     for cls in (Other, Bound) * 3:
         cls.rate += 1
         refs = [pyobjstore.put(Other()), pyobjstore.put(Bound())]
-        assert pool.submit(task, refs).result() == (1, [Other.rate, Bound.rate])
+        assert list(pool.map(task, [refs] * 3)) == [(1, [Other.rate, Bound.rate])] * 3
 """
     )
 
@@ -168,7 +168,7 @@ def test_functions_made_in_a_loop_keep_their_own_values():
 def adder(number):
     return lambda: number
 
-values = [0, 0, 0, 0.0, False, 1, 1, [1], [1]]
+values = [value for value in (0, 0.0, False, 1, [1], [1], [2]) for _ in range(3)]
 with pyobjstore.Executor(1) as pool:
     for make in (adder, lambda value: lambda default=value: default):
         assert repr([pool.submit(make(value)).result() for value in values]) == repr(values)

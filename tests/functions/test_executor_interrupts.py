@@ -111,3 +111,20 @@ for n in itertools.count(20, 9):
 """,
         timeout=30,
     )
+
+
+def test_an_interrupted_shutdown_can_be_repeated_and_leaves_no_task_pending():
+    run_script(
+        AT_EACH_LINE
+        + """
+import concurrent.futures
+for n in itertools.count():
+    pool = pyobjstore.Executor(1)
+    tasks = [pool.submit(int) for _ in range(2)]
+    was_reached = reaches(n, interrupt, lambda: pool.shutdown(cancel_futures=True))
+    pool.shutdown()
+    assert not concurrent.futures.wait(tasks, 0).not_done, n
+    if not was_reached:
+        break
+"""
+    )
