@@ -4,16 +4,15 @@ with huge pages refused. `python -m benchmarks.test_corners` prints the saved ro
 
 import contextlib
 import ctypes
-import itertools
-import multiprocessing
 
 import pytest
 
-import pyobjstore
+import pyobjstore  # noqa: F401 - makes the rival part of this job
 from benchmarks import report
 from benchmarks.corners import CASES
 from benchmarks.corners.case import MEDIUM, SMALL
-from benchmarks.measure import local_ray, random_array, stopwatch, timed_loop
+from benchmarks.corners.rival import rival
+from benchmarks.measure import local_ray, stopwatch, timed_loop
 from benchmarks.rows import Result
 
 PR_SET_THP_DISABLE = 41
@@ -22,37 +21,20 @@ CONDITIONS = ("usual", "ten times", "contended", "no huge pages")
 GROWTH_TARGET = 1 / 1.5
 
 
-def churn(started):
-    arrays = random_array(SMALL), random_array(MEDIUM)
-    started.set()
-    while True:
-        for array in arrays:
-            pyobjstore.put(array).get()
-
-
-@contextlib.contextmanager
-def contention():
-    """Another process that puts and gets in the job's store as fast as it can."""
-    spawn = multiprocessing.get_context("spawn")
-    started = spawn.Event()
-    rival = spawn.Process(target=churn, args=(started,))
-    rival.start()
-    try:
-        assert started.wait(60)
-        yield
-    finally:
-        rival.kill()
-        rival.join()
-
-
-def samples_of(calls):
-    """The calls take turns, so that the machine's drift falls on all alike."""
+def samples_of(calls, take_turn):
+    """Ours and the peer's take turns, so that the machine's drift falls on both alike."""
+    take_turn(False)
     if len(calls) == 1 and stopwatch(calls[0])[0] > 0.1 and (seconds := stopwatch(calls[0])[0]) > 0.1:
         return [[seconds]]
     for call in calls * 3:  # LMDB's memory is warm only from its fourth put
         call()
-    turns = [[timed_loop(call, rounds=2, seconds=0.006) for call in calls] for _ in range(3)]
-    return [list(itertools.chain(*rounds)) for rounds in zip(*turns, strict=True)]
+    samples = [[] for _ in calls]
+    for _ in range(3):
+        for is_peers, call in enumerate(calls):
+            take_turn(is_peers)
+            samples[is_peers] += timed_loop(call, rounds=2, seconds=0.006)
+    take_turn(False)
+    return samples
 
 
 def time_cases(interface, condition):
@@ -61,11 +43,11 @@ def time_cases(interface, condition):
     figures = {}
     with (
         local_ray() if interface == "Trials on Ray" else contextlib.nullcontext(),
-        contention() if condition == "contended" else contextlib.nullcontext(),
+        rival((SMALL, MEDIUM)) if condition == "contended" else contextlib.nullcontext(bool) as take_turn,
     ):
         for case in (case for case in CASES if case.interface == interface):
             with case.prepare(case.size * (10 if condition == "ten times" else 1)) as calls:
-                samples = samples_of(calls if case.peer else (calls,))
+                samples = samples_of(calls if case.peer else (calls,), take_turn)
                 figures[case.name] = dict(zip(("ours", "peer"), samples, strict=False))
     return figures
 

@@ -12,7 +12,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 
 from benchmarks import store_workloads as workloads
-from benchmarks.measure import GIB, KIB, MIB, pss_bytes, random_array, timed, timed_loop
+from benchmarks.measure import GIB, KIB, MIB, pss_bytes, random_array, stopwatch, timed, timed_loop
 from benchmarks.report import quantity
 from benchmarks.store_workloads import compare, having
 from benchmarks.stores import STORES, opened
@@ -90,20 +90,34 @@ def test_several_processes(bench):
 
 
 def get_alone(client, refs):
-    turns = [[timed(ref.get, rounds=1)[0] for ref in refs] for _ in range(499)]
-    return [list(samples) for samples in zip(*turns, strict=True)]
+    """With earlier values kept, each get needs a new mapping. With them dropped, it may reuse one."""
+    kept = [[stopwatch(ref.get) for ref in refs] for _ in range(499)]
+    first = [[seconds for seconds, _ in samples] for samples in zip(*kept, strict=True)]
+    del kept
+    return first + [timed(ref.get, rounds=499) for ref in refs]
 
 
 def gets_by_size():
     with opened("pyobjstore") as client:
         block = random_array(16 * MIB)
         refs = [client.put(block), client.put(np.tile(block, 256))]
-        return dict(zip(("small", "large"), client.in_new_processes(1, get_alone, refs)[0], strict=True))
+        return dict(
+            zip(
+                ("small", "large", "small again", "large again"),
+                client.in_new_processes(1, get_alone, refs)[0],
+                strict=True,
+            )
+        )
 
 
 def test_a_get_does_not_depend_on_size(bench):
     ours = bench.run("pyobjstore", gets_by_size)
     bench.row("Get alone, 4 GiB", ours["large"], [ours["small"].named("ours at 16 MiB")], target=1 / 1.2)
+    bench.row(
+        "Get alone, 4 GiB, after one was dropped",
+        ours["large again"],
+        [ours["small again"].named("ours at 16 MiB")],
+    )
 
 
 def among_live_objects(count):

@@ -9,6 +9,7 @@ import numpy as np
 
 import pyobjstore
 from benchmarks.corners.case import LARGE, MEDIUM, SMALL, case, named_objects, named_store
+from benchmarks.corners.rival import lmdb_peer
 from benchmarks.measure import random_array, read_each_page
 from benchmarks.stores import opened
 
@@ -16,7 +17,7 @@ from benchmarks.stores import opened
 @contextlib.contextmanager
 def pickles_in_lmdb():
     """The peer for general values: the fastest small store, with pickle."""
-    with opened("LMDB") as lmdb:
+    with lmdb_peer() as lmdb:
 
         def round_trip(value):
             with lmdb.begin(write=True) as transaction:
@@ -33,14 +34,14 @@ def pickles_in_lmdb():
 @case("Module", "put and free, array of {} B", SMALL, MEDIUM, LARGE, peer="LMDB")
 def put_array(size):
     array = random_array(size)
-    with opened("LMDB") as lmdb:
+    with lmdb_peer() as lmdb:
         yield lambda: pyobjstore.put(array), lambda: lmdb.free(lmdb.put(array))
 
 
 @case("Module", "get and sum, array of {} B", SMALL, MEDIUM, LARGE, peer="LMDB")
 def get_array(size):
     array = random_array(size // 8 * 8)
-    with opened("LMDB") as lmdb:
+    with lmdb_peer() as lmdb:
         ref, key = pyobjstore.put(array), lmdb.put(array)
         assert np.array_equal(ref.get(), array)
         yield lambda: pyobjstore.get(ref).sum(), lambda: lmdb.get(key).sum()
@@ -53,7 +54,7 @@ def get_and_change(size):
         return array.sum()
 
     array = random_array(size // 8 * 8)
-    with opened("LMDB") as lmdb:
+    with lmdb_peer() as lmdb:
         ref, key = pyobjstore.put(array), lmdb.put(array)
         yield lambda: change_and_sum(pyobjstore.get(ref)), lambda: change_and_sum(lmdb.get(key).copy())
 
@@ -84,7 +85,7 @@ def put_named(size):
 @case("Module", "put under a name and delete, among {} names", 3_001, peer="LMDB")
 def put_and_delete(size):
     array = random_array(SMALL)
-    with named_objects(size), opened("LMDB") as lmdb:
+    with named_objects(size), lmdb_peer() as lmdb:
         yield (
             lambda: (pyobjstore.put(array, "new"), pyobjstore.delete("new")),
             lambda: lmdb.free(lmdb.put(array)),
@@ -93,7 +94,7 @@ def put_and_delete(size):
 
 @case("Module", "get by name, among {} names", 3_001, peer="LMDB")
 def get_named(size):
-    with named_objects(size) as names, opened("LMDB") as lmdb:
+    with named_objects(size) as names, lmdb_peer() as lmdb:
         keys = itertools.cycle([lmdb.put(np.arange(9)) for _ in names])
         wanted = itertools.cycle(names)
         yield lambda: pyobjstore.get(next(wanted)), lambda: lmdb.get(next(keys))
