@@ -10,10 +10,10 @@ from benchmarks.contender import ROOT
 
 CHART = ROOT / "docs" / "benchmarks" / "ratios.svg"
 
-# Each bar's caption, and a pattern for "area: name" of its row.
+# Each bar's caption, and a pattern for "area: name" of its row. Of several rows, the worst is shown.
 HEADLINES = {
     "First put of 1 GiB": r"store: Cold put, 1 GiB$",
-    "Later put of 1 GiB": r"store: Warm put, 1 GiB$",
+    "Later put of 1 GiB": r"store: Warm put, 1 GiB, in turns",
     "New process reads 1 GiB": r"store: New process: get 1 GiB and read each page$",
     "Put, get and free 1 KiB": r"store: Put, get and free, 1 KiB$",
     "Get and read a 256 MiB tensor": r"datasets: float32 tensor, 256 MiB: get and read$",
@@ -26,7 +26,8 @@ HEADLINES = {
 
 def headline_rows(rows):
     for caption, pattern in HEADLINES.items():
-        row = next((row for row in rows if row.ratio and re.match(pattern, f"{row.area}: {row.name}")), None)
+        matching = (row for row in rows if row.ratio and re.match(pattern, f"{row.area}: {row.name}"))
+        row = min(matching, key=lambda row: row.ratio, default=None)
         if row is None:
             raise SystemExit(f"The saved table has no ratio for {caption!r}. Run `make bench` first.")
         yield caption, row

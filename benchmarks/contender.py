@@ -27,7 +27,9 @@ def run_contender(label, function, *args, needs=(), python=sys.executable, env=N
     from tests import loopback, services
 
     needs = [needs] if isinstance(needs, str) else needs
-    if not Path(python).exists() or not all(shutil.which(need) or find_spec(need) for need in needs):
+    if not Path(python).exists() or not all(
+        shutil.which(need) or ("/" not in need and find_spec(need)) for need in needs
+    ):
         return Result(label, None)
     with tempfile.TemporaryDirectory(prefix="bench-", ignore_cleanup_errors=True) as scratch:
         answer, log = Path(scratch, "answer.json"), Path(scratch, "log")

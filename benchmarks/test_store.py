@@ -12,6 +12,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 
 from benchmarks import store_workloads as workloads
+from benchmarks import warm_turns
 from benchmarks.measure import GIB, KIB, MIB, pss_bytes, random_array, stopwatch, timed, timed_loop
 from benchmarks.report import quantity
 from benchmarks.store_workloads import compare, having
@@ -58,13 +59,22 @@ def test_cold_memory(bench):
     put_rows(bench, "Cold", *compare(bench, workloads.cold), workloads.COLD_SIZES, {GIB: 2})
 
 
+def test_large_warm_puts_in_turns(bench):
+    for nbytes, target in ((GIB, 1), (64 * MIB, 1.8)):
+        for label in ("Ray", "Plasma", "vineyard", "LMDB"):
+            needs = [*STORES[label].needs, str(STORES[label].python)]
+            both = bench.run(label, warm_turns.beside, label, nbytes, needs=needs)
+            name = f"Warm put, {size(nbytes)}, in turns with {label}"
+            bench.row(name, both["ours"], [both["peer"]], target=target, nbytes=nbytes)
+
+
 def test_warm_memory(bench):
     bare = bench.run("memcpy on all cores", bare_copies)
     ours, peers = compare(bench, workloads.warm)
     for nbytes, target in ((GIB, 0.85), (64 * MIB, None)):
         name, key = f"Warm put, {size(nbytes)}, beside a bare copy", str(nbytes)
         bench.row(name, ours[key], [bare[key]], target=target, nbytes=nbytes)
-    put_rows(bench, "Warm", ours, peers, workloads.WARM_SIZES, {64 * MIB: 1.8})
+    put_rows(bench, "Warm", ours, peers, workloads.WARM_SIZES, {64 * MIB: None, GIB: None})
     for nbytes in workloads.GET_SIZES:
         key = f"get {nbytes}"
         bench.row(f"Get and read each page, {size(nbytes)}", ours[key], having(key, peers))
