@@ -16,7 +16,7 @@ SIZE = 700 * KIB
 
 def private_mapped_bytes(store):
     total = 0
-    with open("/proc/self/maps") as maps:
+    with open("/proc/self/maps", errors="replace") as maps:
         for line in maps:
             if " rw-p " in line and store.info().id in line:
                 start, end = (int(bound, 16) for bound in line.split()[0].split("-"))
@@ -110,9 +110,9 @@ def test_files_that_took_the_stores_descriptors_are_left_alone():
 
 
 def test_an_unwritten_mapping_is_kept_where_the_kernel_can_tell(store):
-    value = store.put(pattern(SIZE)).get()
-    time.sleep(0.05)
-    del value
+    values = store.get([store.put(pattern(SIZE))] * 5)
+    time.sleep(0.05)  # a mapping is kept only if scanning it takes less time than it was used for
+    del values
     can_scan = tuple(map(int, re.findall(r"\d+", os.uname().release)[:2])) >= (6, 7)
     assert (private_mapped_bytes(store) > 0) == can_scan
 
