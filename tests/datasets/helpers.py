@@ -14,7 +14,7 @@ def round_trip(value, **options):
 
 def store_mapping_of(address):
     """The line of /proc/self/maps for the mapping of a store that holds `address`, or None."""
-    with open("/proc/self/maps") as maps:
+    with open("/proc/self/maps", errors="replace") as maps:
         for line in maps:
             start, end = (int(edge, 16) for edge in line.split()[0].split("-"))
             if start <= address < end:
