@@ -25,7 +25,7 @@ static long fail_each_call(const void *operation) {
 /* The victim dies at another step in each trial, so that recovery starts from many states. */
 static long kill_each_step_of_recovery(const void *operation) {
     long in_lock[1000], count = 0, trials = 0;
-    for (long step = 1; count < (long)LENGTH(in_lock); step += 3 * stride) {
+    for (long step = 1; count < (long)LENGTH(in_lock); step += count ? 3 * stride : 1) {
         trial_result result = run_trial(operation, UPSET_KILL, step, 0);
         if (!result.upset_happened) break;
         if (result.recovered) in_lock[count++] = step;
