@@ -13,7 +13,10 @@ import copyreg
 import dataclasses
 import enum
 import gc
+import logging
 import operator
+import pathlib
+import re
 import sys
 import types
 import typing
@@ -31,7 +34,8 @@ _HEAP_TYPE = 1 << 9
 _MISSING = object()
 _FROZEN_DICT = getattr(builtins, "frozendict", None)  # from Python 3.15
 _CONSTANTS = frozenset(
-    {type(None), type(...), bool, int, float, complex, range, np.ufunc}
+    {type(None), type(...), bool, int, float, complex, range, np.ufunc, re.Pattern, pathlib.PosixPath}
+    | {logging.Logger, logging.RootLogger}  # these go by name
     | {type(dataclasses.MISSING), type(vars(collections.namedtuple("Row", "field"))["field"])}
     | {types.GetSetDescriptorType, types.MemberDescriptorType, types.WrapperDescriptorType}
     | {types.MethodDescriptorType, type(vars(abc.ABC)["_abc_impl"])}  # the last is covered by the cache token

@@ -104,11 +104,14 @@ def test_unchanged_definitions_are_neither_pickled_nor_loaded_again(tmp_path):
     run_script(
         SCRIPT
         + """
-import os, sys
+import logging, os, pathlib, re, sys
 from unittest import mock
+
+LOG, PATTERN, FOLDER = logging.getLogger("script"), re.compile("a+"), pathlib.Path("/data")
 
 def keep(point):
     describe(point)
+    assert (LOG.name, PATTERN.pattern, FOLDER.name) == ("script", "a+", "data")
     vars(gc).setdefault("kept", []).append(Point.scale)
     return len(set(gc.kept))
 
