@@ -175,12 +175,7 @@ class Launcher:
         if len(request) > _MAX_SETTINGS_BYTES:
             raise InvalidArgumentError("A worker's env is limited to 64 KiB: pass large values as arguments.")
         first_message = Parcel.of(serialize((target, args)))
-        try:
-            worker = self._request_worker(request)
-        except (BrokenPipeError, ConnectionResetError):
-            self._finalizer()
-            self._spawn()
-            worker = self._request_worker(request)
+        worker = self._request_worker(request)
         self._workers.add(worker)
         worker.send_parcel(first_message)
         return worker
@@ -217,16 +212,27 @@ class Launcher:
             self._control.send(marshal.dumps((batch, None)), socket.MSG_NOSIGNAL)
             self._modules_sent += len(batch)
 
+    def _send(self, request: bytes, descriptors: list[int]) -> bool:
+        """False if the launcher has ended."""
+        try:
+            self._send_modules()
+            socket.send_fds(self._control, [request], descriptors, socket.MSG_NOSIGNAL)
+        except (BrokenPipeError, ConnectionResetError):
+            return False
+        return True
+
     def _request_worker(self, request: bytes) -> Worker:
         self._modules[:] = dict.fromkeys(self._modules)  # several workers report the same imports
-        self._send_modules()
         with contextlib.ExitStack() as theirs, contextlib.ExitStack() as ours:
             kept, given = [], []
             for _ in ("channel", "status"):
                 near, far = socket_pair()
                 kept.append(ours.enter_context(near))
                 given.append(theirs.enter_context(far).fileno())
-            socket.send_fds(self._control, [request], given, socket.MSG_NOSIGNAL)
+            if not self._send(request, given):
+                self._finalizer()
+                self._spawn()
+                self._send(request, given)  # if this launcher has ended too, the Worker says so
             ours.pop_all()
         return Worker(kept[0], kept[1], self._modules)
 

@@ -166,3 +166,16 @@ def test_closing_does_not_wait_for_a_slow_preload_and_leaks_no_descriptor(tmp_pa
     assert time.monotonic() - started < 60
     assert is_gone(launcher.pid) and kept.pid is None
     assert psutil.Process().num_fds() <= before
+
+
+def test_a_launcher_that_ends_before_it_is_asked_gives_a_dead_worker(monkeypatch, tmp_path):
+    (tmp_path / "sitecustomize.py").write_text("import os; os._exit(1)")
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+
+    class Slow(Launcher):
+        def _spawn(self):
+            super()._spawn()
+            self._process.wait()
+
+    with Slow(["json"]) as launcher, pytest.raises(pyobjstore.WorkerDiedError, match="its launcher ended"):
+        launcher.start(print).receive()
