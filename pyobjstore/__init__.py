@@ -9,8 +9,9 @@ if sys.platform != "linux":
 
 from typing import TYPE_CHECKING
 
-from pyobjstore import _job, _lazy, limits
-from pyobjstore._api import (
+from pyobjstore import _old_names, limits
+from pyobjstore._discovery import job as _job
+from pyobjstore._store.api import (
     c_library,
     check,
     create,
@@ -27,16 +28,19 @@ from pyobjstore._api import (
     trim,
     wait,
 )
-from pyobjstore._draft import Draft, FrameDraft
-from pyobjstore._info import ObjectInfo, Stats, StoreInfo
-from pyobjstore._ref import Ref
-from pyobjstore._store import Store
+from pyobjstore._store.draft import Draft, FrameDraft
+from pyobjstore._store.info import ObjectInfo, Stats, StoreInfo
+from pyobjstore._store.ref import Ref
+from pyobjstore._store.store import Store
+from pyobjstore._system import lazy
 from pyobjstore.errors import (
     BuildError,
     Error,
     InvalidArgumentError,
     NameTakenError,
     ObjectNotFoundError,
+    RegistryError,
+    RemoteError,
     ResourceError,
     SerializationError,
     StoreError,
@@ -46,29 +50,29 @@ from pyobjstore.errors import (
 )
 
 if TYPE_CHECKING:
-    from pyobjstore._codecs import Pickler, Serialized, describe, deserialize, register_type, serialize
-    from pyobjstore._share import SharedFunction, share
+    from pyobjstore._codecs.pickler import Pickler, register_type
+    from pyobjstore._codecs.reader import describe, deserialize
+    from pyobjstore._codecs.serialized import Serialized, serialize
+    from pyobjstore._tasks.executor import Executor
+    from pyobjstore._tasks.share import SharedFunction, share
     from pyobjstore.collective import Group
     from pyobjstore.datasets import Explanation, PackedList, SharedArray, explain, load, save
-    from pyobjstore.executor import Executor
-    from pyobjstore.registry import Registry, RegistryError
+    from pyobjstore.registry import Registry
     from pyobjstore.remote import serve
-    from pyobjstore.workers import RemoteError
 
 __version__ = "0.1.0"
 
 # Imported on first use, which keeps `import pyobjstore` quick.
 _LAZY = {
-    **dict.fromkeys(
-        ["Pickler", "Serialized", "describe", "deserialize", "register_type", "serialize"], "_codecs"
-    ),
+    **dict.fromkeys(["Pickler", "register_type"], "_codecs.pickler"),
+    **dict.fromkeys(["describe", "deserialize"], "_codecs.reader"),
+    **dict.fromkeys(["Serialized", "serialize"], "_codecs.serialized"),
     **dict.fromkeys(["Explanation", "PackedList", "SharedArray", "explain", "load", "save"], "datasets"),
-    "Executor": "executor",
+    "Executor": "_tasks.executor",
     "Group": "collective",
-    **dict.fromkeys(["Registry", "RegistryError"], "registry"),
-    "RemoteError": "workers",
+    "Registry": "registry",
     "serve": "remote",
-    **dict.fromkeys(["SharedFunction", "share"], "_share"),
+    **dict.fromkeys(["SharedFunction", "share"], "_tasks.share"),
 }
 
 __all__ = [
@@ -129,12 +133,13 @@ __all__ = [
 ]
 
 if not TYPE_CHECKING:
-    __getattr__ = _lazy.exporter(globals(), _LAZY)
+    __getattr__ = lazy.exporter(globals(), _LAZY)
 
 
 def __dir__() -> list[str]:
     return __all__
 
 
+_old_names.install()
 # The job begins with its first import, so that this process keeps its workers' results alive.
 _job.anchor()

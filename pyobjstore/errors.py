@@ -1,6 +1,7 @@
 """Every error that pyobjstore raises. Each also derives from the built-in that matches it."""
 
 import pickle
+from typing import Any
 
 
 class Error(Exception):
@@ -49,3 +50,37 @@ class SerializationError(Error, TypeError, pickle.PicklingError):
 
 class InvalidArgumentError(Error, ValueError):
     """An argument makes no sense, or is past a stated limit."""
+
+
+class RegistryError(Error, ConnectionError):
+    """The registry's Redis server cannot be reached, or refused a command."""
+
+
+class RemoteError(Error, RuntimeError):
+    """Stands in for an exception whose class cannot be rebuilt outside its worker."""
+
+
+class TransferError(StoreError, ConnectionError):
+    """An object's origin is out of reach, or what it sent did not arrive whole."""
+
+
+class TrialError(Error, RuntimeError):
+    """Trials failed under `raise_on_failure`. `results` has all of them, failed or not."""
+
+    results: Any  # a trials.Results
+
+
+class NoBestTrialError(Error, ValueError):
+    """No trial has a usable value of the metric."""
+
+
+class ExperimentError(Error):
+    """An experiment's folder cannot be used: it is damaged, unwritable or of a newer format."""
+
+
+class ExperimentExistsError(ExperimentError, FileExistsError):
+    """The folder already holds an experiment, or one is running there."""
+
+
+class ExperimentNotFoundError(ExperimentError, FileNotFoundError):
+    """The folder holds no experiment."""

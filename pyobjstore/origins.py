@@ -14,13 +14,13 @@ import time
 from hashlib import blake2b
 from typing import TYPE_CHECKING, NamedTuple
 
-from pyobjstore import _connection
-from pyobjstore._binding import ffi, lib, retry
-from pyobjstore._token import GRANT_BYTES, HOST_MAX, Source, Token, decode, encode
+from pyobjstore._discovery import connection as _connection
+from pyobjstore._discovery.token import GRANT_BYTES, HOST_MAX, Source, Token, decode, encode
+from pyobjstore._system.binding import ffi, lib, retry
 from pyobjstore.errors import Error, ObjectNotFoundError
 
 if TYPE_CHECKING:
-    from pyobjstore._store import Store
+    from pyobjstore._store.store import Store
 
 __all__ = [
     "HOST_MAX", "WEAK_PREFIX", "Endpoint", "Source", "Token", "announce", "copy_name", "decode", "encode",

@@ -22,7 +22,8 @@ from pyobjstore import (
     WaitTimeoutError,
     job_store,
 )
-from pyobjstore._share import Captured, SharedFunction, capture
+from pyobjstore._tasks.share import Captured, SharedFunction, capture
+from pyobjstore.errors import RegistryError
 
 _STORE_PREFIX = ".pyobjstore/registry/"
 _KEEPER_PREFIX = ".pyobjstore/in-redis/"
@@ -31,10 +32,6 @@ _ENTRY_VERSION = 1
 _MAX_NAME_BYTES = 200
 _REDIS_TIMEOUT_SECONDS = 5
 _POLL_SECONDS = 0.02
-
-
-class RegistryError(Error, ConnectionError):
-    """The registry's Redis server cannot be reached, or refused a command."""
 
 
 class Registry:

@@ -7,9 +7,3 @@
 Stored pickles name the functions that rebuild values, so those names are part of the format
 (docs/formats/values.md).
 """
-
-from pyobjstore._codecs.pickler import Pickler, register_type
-from pyobjstore._codecs.reader import describe, deserialize
-from pyobjstore._codecs.serialized import Serialized, serialize
-
-__all__ = ["Pickler", "Serialized", "describe", "deserialize", "register_type", "serialize"]

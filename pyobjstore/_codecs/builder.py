@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from pyobjstore._frames import ALIGNMENT, PADDING
+from pyobjstore._codecs.frames import ALIGNMENT, PADDING
 
 Reduction = tuple[Any, ...]
 Reducer = Callable[["FrameBuilder", Any], Any]

@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from pyobjstore import _lazy, script_classes
+from pyobjstore._codecs import script_classes
+from pyobjstore._system import lazy
 
 
 def spare_original(cls: type, reduction: Any) -> Any:
@@ -13,9 +14,7 @@ def spare_original(cls: type, reduction: Any) -> Any:
     if reduction is NotImplemented or len(reduction) != 6:
         return reduction
     make, arguments, state, _, _, set_state = reduction
-    digest_of = _lazy.module(
-        f"{__package__}.class_digest"
-    ).digest_of  # it needs the pickler, which needs this
+    digest_of = lazy.module(f"{__package__}.class_digest").digest_of  # it needs the pickler, which needs this
     snapshot = set_state, state, script_classes.version_of(cls, digest_of)
     return make_class, (make, arguments), snapshot, None, None, set_class_state
 

@@ -12,12 +12,12 @@ from typing import Any, TypeVar
 
 import cloudpickle
 
-from pyobjstore import _lazy
 from pyobjstore._codecs import reader
 from pyobjstore._codecs.builder import Call, FrameBuilder, Reducer, Reduction
 from pyobjstore._codecs.classes import spare_original
 from pyobjstore._codecs.for_functools import spare_dispatch_cache
-from pyobjstore._frames import Handle
+from pyobjstore._codecs.frames import Handle
+from pyobjstore._system import lazy
 from pyobjstore.errors import InvalidArgumentError
 
 T = TypeVar("T")
@@ -90,7 +90,7 @@ def _goes_by_name(definition: Any) -> bool:
     if name not in sys.modules and name.partition(".")[0] in _CODECS:
         # numpy imports numpy.rec only on demand. Until then cloudpickle would send a copy of recarray.
         with contextlib.suppress(ImportError):
-            _lazy.module(name)
+            lazy.module(name)
     return getattr(sys.modules.get(name), definition.__qualname__, None) is definition
 
 
@@ -124,7 +124,7 @@ def _find_reducer(cls: type) -> Reducer | None:
 
 
 def _codec_reducer(package: str, cls: type) -> Reducer | None:
-    codec = _lazy.module(f"{__package__}.{_CODECS[package]}")
+    codec = lazy.module(f"{__package__}.{_CODECS[package]}")
     reducer: Reducer | None = codec.find_reducer(cls)
     return reducer
 

@@ -11,7 +11,15 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from pyobjstore._frames import ALIGNMENT, KIND_ARRAY, KIND_PICKLE, align, head_size, read_array, unpack_head
+from pyobjstore._codecs.frames import (
+    ALIGNMENT,
+    KIND_ARRAY,
+    KIND_PICKLE,
+    align,
+    head_size,
+    read_array,
+    unpack_head,
+)
 from pyobjstore.errors import StoreError
 
 # Where the pickle starts and ends, where the data area does, the number of Refs, the spans and the plans.

@@ -11,9 +11,7 @@ import numpy as np
 
 from pyobjstore._codecs.builder import FrameBuilder
 from pyobjstore._codecs.for_numpy import DTYPE_NAMES
-from pyobjstore._codecs.gather import add_array
-from pyobjstore._codecs.pickler import Pickler
-from pyobjstore._frames import (
+from pyobjstore._codecs.frames import (
     ALIGNMENT,
     KIND_PICKLE,
     PADDING,
@@ -23,6 +21,8 @@ from pyobjstore._frames import (
     pack_head,
     remember,
 )
+from pyobjstore._codecs.gather import add_array
+from pyobjstore._codecs.pickler import Pickler
 from pyobjstore.errors import Error, SerializationError
 
 # From here a call of memcmp, which copies nothing and releases the GIL, pays.

@@ -14,8 +14,8 @@ from typing import Any
 
 import numpy as np
 
-from pyobjstore import _lazy
 from pyobjstore._codecs.reader import deserialize
+from pyobjstore._system import lazy
 from pyobjstore.errors import InvalidArgumentError, ResourceError
 
 _LOCK_FROM_BYTES = 1 << 20
@@ -30,7 +30,7 @@ os.register_at_fork(after_in_child=_locked.clear)
 def load(ref: Any, device: Any) -> Any:
     """The value of `ref` with every tensor on `device`. A bare numpy array arrives as a tensor."""
     torch, device = _check(device)
-    for_torch = _lazy.module("pyobjstore._codecs.for_torch")
+    for_torch = lazy.module("pyobjstore._codecs.for_torch")
     frame = ref.frame()
     upload = partial(_upload, torch, ref, torch.frombuffer(frame, dtype=torch.uint8), device)
     outer = for_torch.destination.get()
@@ -53,7 +53,7 @@ def load(ref: Any, device: Any) -> Any:
 
 def _check(device: Any) -> tuple[Any, Any]:
     try:
-        torch = _lazy.module("torch")
+        torch = lazy.module("torch")
     except ImportError as error:
         raise ResourceError("get(device=...) needs torch: pip install 'pyobjstore[torch]'") from error
     try:

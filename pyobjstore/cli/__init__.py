@@ -10,8 +10,8 @@ import sys
 from collections.abc import Sequence
 
 import pyobjstore
+from pyobjstore._system.text import printable
 from pyobjstore.cli._output import Answer
-from pyobjstore.text import printable
 
 
 def main(argv: Sequence[str] | None = None) -> int:

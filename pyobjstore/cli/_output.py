@@ -12,7 +12,7 @@ import textwrap
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
-from pyobjstore.text import aligned, printable, shorten, width_of
+from pyobjstore._system.text import aligned, printable, shorten, width_of
 
 ROWS_SHOWN = 20
 # Ids, sizes and dates are no wider, and so are never cut.

@@ -6,7 +6,7 @@ import os
 from typing import Any
 
 from pyobjstore import Error, InvalidArgumentError, trials
-from pyobjstore.text import printable
+from pyobjstore._system.text import printable
 
 _HIGHLIGHTED = 8
 _PANELS_MAX = 6

@@ -9,9 +9,9 @@ from collections.abc import Iterator
 from typing import Any
 
 from pyobjstore import InvalidArgumentError, trials
+from pyobjstore._system.text import printable, shorten
 from pyobjstore.cli._output import ROWS_SHOWN, Answer, counted, left_out, table
 from pyobjstore.cli._plot import plot_curves
-from pyobjstore.text import printable, shorten
 
 _CELL_WIDTH = 40
 _ERROR_WIDTH = 100

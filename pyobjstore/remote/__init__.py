@@ -8,8 +8,8 @@
 agree on, _errands.py fetches for a forked child, and _bar.py shows a long transfer.
 """
 
+from pyobjstore.errors import TransferError
 from pyobjstore.remote._copies import exists, fetch
 from pyobjstore.remote._server import Server, serve
-from pyobjstore.remote._wire import TransferError
 
 __all__ = ["Server", "TransferError", "exists", "fetch", "serve"]

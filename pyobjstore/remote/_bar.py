@@ -7,7 +7,7 @@ import sys
 import time
 from typing import TYPE_CHECKING
 
-from pyobjstore.text import can_redraw
+from pyobjstore._system.text import can_redraw
 
 if TYPE_CHECKING:
     from rich.progress import Progress

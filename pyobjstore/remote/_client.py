@@ -16,9 +16,10 @@ import pyarrow as pa
 from pyarrow import flight
 
 from pyobjstore import FrameDraft, InvalidArgumentError, StoreError, origins
+from pyobjstore.errors import TransferError
 from pyobjstore.remote import _wire
 from pyobjstore.remote._bar import Bar
-from pyobjstore.remote._wire import Description, TransferError
+from pyobjstore.remote._wire import Description
 
 _DEFAULT_TIMEOUT = 10.0
 _CLIENTS_MAX = 128

@@ -8,8 +8,8 @@ from collections.abc import Callable
 from typing import Any
 
 from pyobjstore import Error, origins
+from pyobjstore._tasks.workers import Channel, Launcher
 from pyobjstore.origins import Token
-from pyobjstore.workers import Channel, Launcher
 
 _errands: list[tuple[Launcher, Any]] = []
 _errand_lock = threading.Lock()

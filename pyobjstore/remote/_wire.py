@@ -16,6 +16,7 @@ import msgpack
 import xxhash
 
 from pyobjstore import StoreError
+from pyobjstore.errors import TransferError
 
 VERSION = 2
 PROBE, DESCRIBE, REDEEM = "probe", "describe", "redeem"
@@ -23,10 +24,6 @@ BATCH_BYTES = 2 << 20
 TOKENS_MAX = 256
 SMALL_BYTES = BATCH_BYTES // TOKENS_MAX  # such a frame always comes with its description
 _CHECKSUM_BYTES = 8
-
-
-class TransferError(StoreError, ConnectionError):
-    """An object's origin is out of reach, or what it sent did not arrive whole."""
 
 
 class Description(NamedTuple):

@@ -18,8 +18,8 @@ Users' stored pickles name the modules that define the public names, and _config
 
 from typing import TYPE_CHECKING
 
-from pyobjstore import _lazy
-from pyobjstore.trials._errors import (
+from pyobjstore._system import lazy
+from pyobjstore.errors import (
     ExperimentError,
     ExperimentExistsError,
     ExperimentNotFoundError,
@@ -69,7 +69,7 @@ __all__ = [
 ]
 
 if not TYPE_CHECKING:
-    __getattr__ = _lazy.exporter(globals(), _LAZY)
+    __getattr__ = lazy.exporter(globals(), _LAZY)
 
 
 def __dir__() -> list[str]:

@@ -7,8 +7,8 @@ import json
 import os
 from typing import Any
 
+from pyobjstore.errors import ExperimentError, ExperimentNotFoundError
 from pyobjstore.trials._configs import SavedConfig
-from pyobjstore.trials._errors import ExperimentError, ExperimentNotFoundError
 from pyobjstore.trials._folder import layout, lock
 from pyobjstore.trials._folder.jsonl import read_lines
 from pyobjstore.trials._results import Results

@@ -9,9 +9,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, overload
 
 from pyobjstore import InvalidArgumentError
-from pyobjstore.text import printable
+from pyobjstore._system.text import printable
+from pyobjstore.errors import NoBestTrialError
 from pyobjstore.trials import _tables
-from pyobjstore.trials._errors import NoBestTrialError
 from pyobjstore.trials._trial import Trial
 from pyobjstore.trials._values import cost, flatten
 

@@ -9,6 +9,7 @@ from typing import Any, Literal
 
 import pyobjstore
 from pyobjstore import InvalidArgumentError
+from pyobjstore.errors import TrialError
 from pyobjstore.trials import _arguments
 from pyobjstore.trials._driver.crew import Crew
 from pyobjstore.trials._driver.generations import Generations
@@ -20,7 +21,6 @@ from pyobjstore.trials._driver.signals import Interrupted, Signals
 from pyobjstore.trials._engines.interface import Engine, EngineSettings
 from pyobjstore.trials._engines.local import LocalEngine
 from pyobjstore.trials._engines.resources import parse_request, parse_total
-from pyobjstore.trials._errors import TrialError
 from pyobjstore.trials._folder.checkpoints import Saver
 from pyobjstore.trials._folder.mirror import Mirror
 from pyobjstore.trials._messages import Recipe

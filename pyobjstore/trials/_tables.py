@@ -10,7 +10,7 @@ import json
 from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any
 
-from pyobjstore.text import aligned
+from pyobjstore._system.text import aligned
 from pyobjstore.trials._trial import Record, Trial
 from pyobjstore.trials._values import flatten, show
 

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import pyobjstore
-from pyobjstore.text import printable
+from pyobjstore._system.text import printable
 from pyobjstore.trials._configs import PackedConfig, SavedConfig, unchanged, unpack
 from pyobjstore.trials._folder import layout
 from pyobjstore.trials._folder.checkpoints import latest_checkpoint

@@ -12,7 +12,7 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
-from pyobjstore.text import printable, shorten
+from pyobjstore._system.text import printable, shorten
 
 ATOMS = frozenset({type(None), bool, int, float, str})
 _BRIEF_ITEMS = 256

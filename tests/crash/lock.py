@@ -6,7 +6,7 @@ import pickle
 import signal
 import time
 
-from pyobjstore._binding import lib
+from pyobjstore._system.binding import lib
 from tests.support import start_script
 
 _CHECKS_FOR_EVER = """

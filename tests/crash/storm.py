@@ -22,7 +22,7 @@ from typing import NamedTuple
 import numpy as np
 
 import pyobjstore
-from pyobjstore._binding import lib
+from pyobjstore._system.binding import lib
 from tests.crash import payloads
 from tests.crash.worker import LASTING_NAMES, Worker, receive, work
 

@@ -118,7 +118,7 @@ def keep(point):
 os.mkfifo(gate := sys.argv[1])
 with pyobjstore.Executor(1) as pool:
     pool.submit(lambda: open(gate).read())  # a worker that idled between the tasks would let go
-    with mock.patch("pyobjstore.script_classes.version_of", return_value=1) as pickled:
+    with mock.patch("pyobjstore._codecs.script_classes.version_of", return_value=1) as pickled:
         counts = pool.map(keep, [Point()] * 50)
     open(gate, "w").close()
     assert max(counts) < 10 and 0 < pickled.call_count < 50

@@ -13,7 +13,7 @@ def reaches(n, act, block):
     entered = set()
 
     def trace(frame, event, _):
-        if "pyobjstore/executor/" not in frame.f_code.co_filename:
+        if "pyobjstore/_tasks/executor/" not in frame.f_code.co_filename:
             return None
         place = frame.f_code, frame.f_lineno
         # The end of a `with` block counts as its first line again, but no handler runs there.

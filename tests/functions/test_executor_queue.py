@@ -154,7 +154,7 @@ def test_interrupts_in_submit_and_result_lose_no_task():
         def interrupt(_, frame):
             global is_armed
             # No Future survives an interrupt inside its Condition.
-            if is_armed and "pyobjstore/executor" in frame.f_code.co_filename:
+            if is_armed and "pyobjstore/_tasks/executor" in frame.f_code.co_filename:
                 is_armed = False
                 raise KeyboardInterrupt
 
@@ -246,7 +246,7 @@ def test_reprs_say_what_is_running(gate):
 
 
 def test_calls_and_results_fit_a_kernel_that_allows_only_small_socket_buffers(monkeypatch):
-    monkeypatch.setattr("pyobjstore.executor._queue._SOCKET_BYTES", 8192)  # as net.core.wmem_max would
+    monkeypatch.setattr("pyobjstore._tasks.executor._queue._SOCKET_BYTES", 8192)  # as net.core.wmem_max would
     sizes = [*range(16_200, 16_400, 5), 40_000, 100_000]
     with Executor(2) as pool:
         assert [len(result) for result in pool.map(bytes, sizes, timeout=30)] == sizes
@@ -255,7 +255,7 @@ def test_calls_and_results_fit_a_kernel_that_allows_only_small_socket_buffers(mo
 
 
 def test_shutdown_ends_workers_that_are_stopped(monkeypatch):
-    monkeypatch.setattr("pyobjstore.executor._manager._EXIT_SECONDS", 0.2)
+    monkeypatch.setattr("pyobjstore._tasks.executor._manager._EXIT_SECONDS", 0.2)
     with Executor(3) as pool:
         pids = set(pool.map(lambda _: time.sleep(0.02) or os.getpid(), range(9)))
         for pid in pids:

@@ -10,7 +10,7 @@ import psutil
 import pytest
 
 import pyobjstore
-from pyobjstore.workers import Launcher
+from pyobjstore._tasks.workers import Launcher
 from tests.functions.conftest import MIB, is_gone
 from tests.support import eventually
 

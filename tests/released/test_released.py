@@ -30,7 +30,7 @@ def in_script(tmp_path):
 def test_public_names_and_handles_load(in_script):
     in_script("""
         public = store.get("public")
-        for name in ("Ref", "Store", "Executor", "PackedList", "RemoteError", "RegistryError", "share", "put"):
+        for name in public:
             assert public[name] == getattr(pyobjstore, name), name
         assert store.get("itself").get_or_put("versioned", int, version=("a", 1)).get() == 5
     """)

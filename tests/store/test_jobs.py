@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import pyobjstore
-from pyobjstore import _procfs
+from pyobjstore._system import procfs
 from tests.store.helpers import ask, kill
 from tests.support import fresh_env, run_script, script_command, start_script
 
@@ -171,7 +171,7 @@ def test_unrelated_programs_share_refs_but_not_names():
     assert np.array_equal(pyobjstore.get(ref), np.arange(1 << 20))
     store_id = ref.store.info().id
     del ref
-    assert store_id not in {seen.store_id for seen in _procfs.all_stores()}
+    assert store_id not in {seen.store_id for seen in procfs.all_stores()}
     assert store_id.encode() not in Path("/proc/self/maps").read_bytes()
 
 

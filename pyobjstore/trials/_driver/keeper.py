@@ -9,11 +9,11 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from pyobjstore import Ref
+from pyobjstore.errors import ExperimentError
 from pyobjstore.trials._configs import ConfigPacker, PackedConfig, SavedConfig
 from pyobjstore.trials._driver.live import LiveTrial
 from pyobjstore.trials._driver.progress import Progress
 from pyobjstore.trials._driver.records import Records
-from pyobjstore.trials._errors import ExperimentError
 from pyobjstore.trials._folder.checkpoints import Checkpoint, Saver, latest_checkpoint, size_with_contents
 from pyobjstore.trials._folder.layout import CheckpointFile, checkpoint_files
 from pyobjstore.trials._trial import Trial

@@ -12,7 +12,7 @@ from collections import Counter, deque
 from collections.abc import Iterable
 from typing import Any
 
-from pyobjstore.text import can_redraw, printable
+from pyobjstore._system.text import can_redraw, printable
 from pyobjstore.trials import _tables
 from pyobjstore.trials._results import Results, describe_counts, describe_keys
 from pyobjstore.trials._searches import Goal

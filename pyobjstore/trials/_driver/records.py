@@ -10,9 +10,9 @@ from collections.abc import Callable
 from typing import Any
 
 from pyobjstore import Ref
+from pyobjstore.errors import ExperimentError, ExperimentExistsError
 from pyobjstore.trials import _tables
 from pyobjstore.trials._configs import PackedConfig, SavedConfig, is_plain, snapshot
-from pyobjstore.trials._errors import ExperimentError, ExperimentExistsError
 from pyobjstore.trials._folder import layout, lock
 from pyobjstore.trials._folder.files import Writer, save_object, write_whole
 from pyobjstore.trials._folder.jsonl import encode_line, prepare_to_append

@@ -9,12 +9,12 @@ from collections.abc import Hashable
 from typing import Any, cast
 
 from pyobjstore import InvalidArgumentError, WorkerDiedError
+from pyobjstore._tasks.workers import Launcher, Worker
 from pyobjstore.limits import cpu_count, memory_limit
 from pyobjstore.trials._engines import gpus
 from pyobjstore.trials._engines.interface import EXIT_SECONDS, Engine, EngineSettings, Lost
 from pyobjstore.trials._engines.resources import UNIT, how_many_fit, require, thread_count
 from pyobjstore.trials._worker import loop
-from pyobjstore.workers import Launcher, Worker
 
 
 class LocalEngine(Engine):

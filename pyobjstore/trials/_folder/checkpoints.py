@@ -12,8 +12,8 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from pyobjstore import Error, Ref, StoreFullError, load
-from pyobjstore.text import printable
-from pyobjstore.trials._errors import ExperimentError
+from pyobjstore._system.text import printable
+from pyobjstore.errors import ExperimentError
 from pyobjstore.trials._folder.files import Cancelled, save_object
 from pyobjstore.trials._folder.layout import CheckpointFile, checkpoint_files
 

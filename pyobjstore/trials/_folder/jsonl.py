@@ -8,7 +8,7 @@ import os
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from pyobjstore.trials._errors import ExperimentError
+from pyobjstore.errors import ExperimentError
 
 T = TypeVar("T")
 _encode = json.JSONEncoder(check_circular=False).encode

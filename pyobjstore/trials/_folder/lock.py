@@ -11,7 +11,7 @@ import fcntl
 import os
 import struct
 
-from pyobjstore.trials._errors import ExperimentExistsError
+from pyobjstore.errors import ExperimentExistsError
 from pyobjstore.trials._folder.files import open_to_write
 from pyobjstore.trials._folder.layout import LOCK
 

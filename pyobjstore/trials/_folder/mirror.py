@@ -14,7 +14,7 @@ from collections.abc import Callable
 from typing import IO, Any
 
 from pyobjstore import InvalidArgumentError
-from pyobjstore.trials._errors import ExperimentExistsError
+from pyobjstore.errors import ExperimentExistsError
 from pyobjstore.trials._folder import layout
 from pyobjstore.trials._folder.files import Cancelled, whole_file
 

@@ -16,6 +16,7 @@ from typing import Any
 import ray
 
 from pyobjstore import Error, ObjectNotFoundError, Ref, WorkerDiedError, serve
+from pyobjstore._tasks.workers import Launcher, Worker
 from pyobjstore.remote import Server
 from pyobjstore.trials._engines import gpus
 from pyobjstore.trials._engines.interface import EXIT_SECONDS, Lost
@@ -33,7 +34,6 @@ from pyobjstore.trials._engines.ray.protocol import (
 )
 from pyobjstore.trials._messages import Ended, Ready, Start
 from pyobjstore.trials._worker import loop
-from pyobjstore.workers import Launcher, Worker
 
 _BATCH_MESSAGES = 250
 _BATCH_SECONDS = 0.005  # a short trial's messages then travel together

@@ -1,0 +1,323 @@
+"""Ref: a handle that keeps its object alive, and the way from a handle to a value."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable
+from itertools import starmap
+from types import MethodType
+from typing import TYPE_CHECKING, Any, Generic, TypeVar
+
+import numpy as np
+
+from pyobjstore import origins
+from pyobjstore._codecs import frames
+from pyobjstore._discovery import connection as _connection
+from pyobjstore._discovery import token as _token
+from pyobjstore._discovery.connection import Connection
+from pyobjstore._store.arguments import OWN_PREFIX
+from pyobjstore._store.reading import allocate, value_in
+from pyobjstore._store.views import View
+from pyobjstore._system import lazy
+from pyobjstore._system.binding import CHARS, call, ffi, lib, retry, text
+from pyobjstore.errors import Error, InvalidArgumentError, ObjectNotFoundError
+from pyobjstore.limits import format_size
+
+if TYPE_CHECKING:
+    from pyobjstore._store.store import Store
+
+T_co = TypeVar("T_co", covariant=True)
+
+_COPY_MAX: int = lib.POS_COPY_MAX
+_MAP_SHARED: int = lib.POS_MAP_SHARED
+_buffer = ffi.buffer
+_map = lib.pos_map
+_read = lib.pos_read
+_ndarray = np.ndarray
+_NOTHING = object  # a C call without effect
+
+
+class Ref(frames.Handle, Generic[T_co]):
+    """A handle to a stored object. The object lives while a Ref to it exists anywhere."""
+
+    # `__del__` is a slot that holds a C call: a finalizer written in Python would swallow a Ctrl-C,
+    # and lose the hold. Only a Ref to a copy from another machine has `_original`.
+    __slots__ = (
+        "__del__",
+        "__weakref__",
+        "_connection",
+        "_id",
+        "_layout",
+        "_original",
+        "_unresolved",
+        "nbytes",
+    )
+
+    def __init__(self, connection: Connection | None, object_id: int, nbytes: int) -> None:
+        """Holds nothing until `_take`. Without a connection, `_unresolved` names the object."""
+        self._connection = connection
+        self._id = object_id
+        self._layout: frames.ArrayLayout | None = None
+        self.__del__: Callable[[], object] = _NOTHING
+        self.nbytes = nbytes
+        """The size of the stored object."""
+
+    def get(self, *, readonly: bool = False, shared: bool = False, device: Any = None) -> T_co:
+        """The value, as the caller's own. With `shared`, a mutable array on the store's own pages."""
+        value: T_co
+        if device is None:
+            value = self._get(readonly, shared)
+        else:
+            value = lazy.module("pyobjstore._codecs.to_device").load(self, device)
+        return value
+
+    def _get(self, readonly: bool, shared: bool) -> Any:
+        handle = (self._connection or self._resolve()).handle
+        size = self.nbytes
+        if shared and not self.mutable:
+            raise InvalidArgumentError("shared=True needs an object that was created with mutable=True")
+        if size > _COPY_MAX or shared:
+            buffer, start = self.frame(shared=shared), 0
+        else:
+            memory = allocate(CHARS, size + 63)
+            start = _read(handle, self._id, memory, size)
+            if start < 0:
+                start = retry(start, _read, handle, self._id, memory, size)
+            buffer = _buffer(memory)
+        layout = self._layout
+        if layout is None or readonly or layout[3] == "F":
+            return value_in(buffer, start, size, readonly, self)
+        return _ndarray(layout[0], layout[1], buffer, start + layout[2])
+
+    def frame(self, *, shared: bool = False) -> memoryview:
+        """The object's serialized form: private and writable, or with `shared` the store's own pages."""
+        connection = self._connection or self._resolve()
+        view = View(connection)
+        arguments = connection.handle, self._id, _MAP_SHARED if shared else 0, view.slot
+        if status := _map(*arguments):
+            retry(status, _map, *arguments)
+        return view.memory()
+
+    def refs(self) -> list[Ref[Any]]:
+        """The Refs inside the object, in the order by which its frame names them."""
+        connection = self._resolve()
+        count = call(lib.pos_children, connection.handle, self._id, ffi.NULL, 0)
+        if not count:
+            return []
+        ids = ffi.new("pos_id[]", count)
+        call(lib.pos_children, connection.handle, self._id, ids, count)
+        return [_hold_child(connection, child) for child in ids]
+
+    def exists(self) -> bool:
+        """Whether `get` would find the object. It may ask another machine, but fetches nothing."""
+        try:
+            if self.is_remote:
+                return bool(_remote().exists(self._unresolved))
+            self._describe()
+        except Error:
+            return False
+        return True
+
+    @property
+    def is_remote(self) -> bool:
+        """Whether the object has yet to be fetched from another machine. Its first use does that."""
+        return self._connection is None and self._unresolved.served is not None
+
+    @property
+    def mutable(self) -> bool:
+        return bool(self._describe().is_mutable)
+
+    @property
+    def store(self) -> Store:
+        """The store that holds the object."""
+        return self._resolve().as_store()
+
+    @property
+    def token(self) -> str:
+        """The handle as text. Unlike a pickle it keeps nothing alive."""
+        return _token.encode(self._as_token(0))
+
+    @staticmethod
+    def from_token(token: str) -> Ref[Any]:
+        """The Ref that `token` names. If the object is gone, only `get` says so."""
+        return load(token)
+
+    def _take(self, function: Callable[..., int], *args: object) -> int:
+        """Makes a C call that returns a hold, and owns the result."""
+        release = self._connection.release  # type: ignore[union-attr]
+        # After a plain call Python could raise KeyboardInterrupt before it assigned, and lose the hold.
+        (self._id,) = starmap(function, (args,))
+        try:
+            self.__del__ = MethodType(release, self._id)
+        except BaseException:  # Ctrl-C, between that call and the assignment
+            self.__del__ = MethodType(release, self._id)
+            raise
+        return self._id
+
+    def _describe(self) -> Any:
+        info = ffi.new("pos_object_info *")
+        call(lib.pos_describe, self._resolve().handle, self._id, info)
+        return info
+
+    def _as_token(self, ticket: int) -> _token.Token:
+        if self._connection is None:
+            return self._unresolved._replace(ticket=ticket)
+        original = getattr(self, "_original", None)
+        return origins.signed(
+            _token.Token(self._connection.address, self._id, self.nbytes, ticket, b"", None, original)
+        )
+
+    def _resolve(self) -> Connection:
+        """Takes the hold that this Ref lacks, or says why it cannot."""
+        if self._connection is None and not self._hold_here():
+            if not self.is_remote:
+                raise ObjectNotFoundError(_explain_missing_store(self._unresolved))
+            self._take_hold(_remote().fetch(self._unresolved), origins.original_of(self._unresolved))
+        assert self._connection is not None
+        return self._connection
+
+    def _hold_here(self) -> bool:
+        """Looks on this machine, for the object and then for its original. Never uses the network."""
+        token = self._unresolved
+        try:
+            held = _hold(token)
+        except ObjectNotFoundError:
+            # No server can have what its own store has lost.
+            self._unresolved = token = token._replace(source=None)
+            if token.original is None:
+                raise
+            held = None
+        if held is None and token.original and not token.source:
+            held = _hold(token.original)
+        if held is not None:
+            self._take_hold(held, token.original)
+        return held is not None
+
+    def _take_hold(self, held: Ref[Any], original: _token.Token | None) -> None:
+        if original and (original.address.store_id, original.object_id) != held._key():
+            self._original = original
+        # No call between the test and the assignments, so of two racing threads only one gives its hold.
+        if self._connection is None:
+            self._id = held._id
+            self._connection = held._connection
+            self.__del__, held.__del__ = held.__del__, _NOTHING
+
+    def _key(self) -> tuple[str, int]:
+        """Where the object is now."""
+        return (self._connection or self._unresolved.address).store_id, self._id
+
+    def _identity(self) -> tuple[str, int]:
+        """The same before and after a fetch, and on every machine."""
+        if self._connection is None:
+            return self._unresolved.identity
+        original: _token.Token | None = getattr(self, "_original", None)
+        return original.identity if original else (self._connection.store_id, self._id)
+
+    def __eq__(self, other: object) -> bool:
+        return self._identity() == other._identity() if isinstance(other, Ref) else NotImplemented
+
+    def __hash__(self) -> int:
+        return hash(self._identity())
+
+    def __reduce__(self) -> tuple[Callable[[str], Ref[Any]], tuple[str]]:
+        if self._connection is None:
+            ticket = self._unresolved.ticket  # it is still the pickle that it came as
+        else:
+            try:
+                ticket = call(lib.pos_ticket, self._connection.handle, self._id)
+            except ObjectNotFoundError:
+                ticket = 0  # a stale Ref pickles, and stays stale
+        return load, (_token.encode(self._as_token(ticket)),)
+
+    def __copy__(self) -> Ref[T_co]:
+        return self
+
+    def __deepcopy__(self, memo: object) -> Ref[T_co]:
+        return self
+
+    def __dask_tokenize__(self) -> tuple[str, str, int]:
+        # Dask would otherwise pickle the Ref to name it, and never load that pickle.
+        return "pyobjstore.Ref", *self._identity()
+
+    def __repr__(self) -> str:
+        store_id, object_id = self._identity()
+        return f"<Ref {store_id[:6]}/{object_id:x}: {self._summary()}{format_size(self.nbytes)}>"
+
+    def _summary(self) -> str:
+        """Its name and type. A repr must fetch nothing, wait for no stopped process and never fail."""
+        info = ffi.new("pos_object_info *")
+        status = self._connection and lib.pos_describe(self._connection.handle, self._id, info)
+        if status != lib.POS_OK:
+            return "gone, " if status == lib.POS_NOT_FOUND else ""
+        try:
+            kind = lazy.module("pyobjstore._codecs.reader").describe(self.frame(shared=True))
+        except (Error, ImportError):  # nothing can be imported while the interpreter exits
+            return ""
+        name = text(info.name)
+        return f"{name!r}, {kind}, " if name and not name.startswith(OWN_PREFIX) else f"{kind}, "
+
+    if TYPE_CHECKING:
+        _unresolved: _token.Token
+        _original: _token.Token
+
+
+def load(token: str) -> Ref[Any]:
+    """Unpickles a Ref. An error here would break a whole pool or queue, so errors wait for `get`."""
+    ref = _unheld(_token.decode(token))
+    with contextlib.suppress(Error, OSError):
+        ref._hold_here()
+    return ref
+
+
+def acquire(connection: Connection, nbytes: int, function: Callable[..., int], *args: object) -> Ref[Any]:
+    """The Ref for the hold that a C call returns."""
+    ref: Ref[Any] = Ref(connection, 0, nbytes)
+    if ref._take(function, *args) < 0:
+        retry(ref._id, ref._take, function, *args)
+    return ref
+
+
+def _unheld(token: _token.Token) -> Ref[Any]:
+    ref: Ref[Any] = Ref(None, token.object_id, token.nbytes)
+    ref._unresolved = token
+    return ref
+
+
+def _hold(token: _token.Token) -> Ref[Any] | None:
+    """None if the object's store is not here."""
+    is_worth_a_search = token.is_from_here or (token.address.name and not token.source)
+    connection = _connection.to_address(token.address) if is_worth_a_search else None
+    if connection is None:
+        return None
+    return acquire(connection, token.nbytes, lib.pos_redeem, connection.handle, token.object_id, token.ticket)
+
+
+def _hold_child(connection: Connection, object_id: int) -> Ref[Any]:
+    try:
+        ref = acquire(connection, 0, lib.pos_hold, connection.handle, object_id)
+        info = ref._describe()
+    except ObjectNotFoundError:
+        return _unheld(_token.Token(connection.address, object_id, 0))
+    ref.nbytes = info.size
+    if original := origins.original_named(text(info.name)):
+        ref._original = original
+    return ref
+
+
+def _remote() -> Any:
+    """The one way up from the store to the network code, which is loaded only when it is needed."""
+    return lazy.module("pyobjstore.remote")
+
+
+def _explain_missing_store(token: _token.Token) -> str:
+    if not token.is_from_here:
+        return (
+            "this Ref is from another machine or container (or from before a reboot), and its job does not "
+            "serve. Call pyobjstore.serve(host) in that job before the Ref is pickled, and keep it running"
+        )
+    if token.address.name:
+        return f"this Ref's store {token.address.name!r} was destroyed, or is in another PYOBJSTORE_DIR"
+    return (
+        "this Ref's store is gone: every process of the job that made it has ended. "
+        "To keep objects between runs, use a named Store or pyobjstore.save()"
+    )

@@ -1,0 +1,420 @@
+"""Store: the calls that put, name, find and delete objects."""
+
+from __future__ import annotations
+
+import os
+import threading
+import time
+from collections.abc import Callable, Iterable, Sequence
+from itertools import starmap
+from types import MethodType
+from typing import TYPE_CHECKING, Any, TypeVar, overload
+
+import numpy as np
+
+from pyobjstore._codecs import frames
+from pyobjstore._codecs import plain as _plain
+from pyobjstore._discovery import connection as _connection
+from pyobjstore._discovery import spill_folders
+from pyobjstore._discovery.connection import Connection
+from pyobjstore._store import arguments as _arguments
+from pyobjstore._store import info as _info
+from pyobjstore._store.arguments import OWN_PREFIX, encode_name
+from pyobjstore._store.array_forms import form_of, known_forms
+from pyobjstore._store.children import Children
+from pyobjstore._store.draft import Draft, FrameDraft
+from pyobjstore._store.reading import NOT_READ, small_value_named
+from pyobjstore._store.ref import Ref, acquire
+from pyobjstore._system import binding, lazy
+from pyobjstore._system.binding import call, ffi, lib, retry
+from pyobjstore.errors import (
+    InvalidArgumentError,
+    NameTakenError,
+    ObjectNotFoundError,
+    StoreError,
+    WaitTimeoutError,
+)
+from pyobjstore.limits import format_size, parse_size
+
+if TYPE_CHECKING:
+    from numpy.typing import DTypeLike
+
+T = TypeVar("T")
+_Draft = TypeVar("_Draft", bound=FrameDraft)
+
+# Below this, one more copy costs less than asking numpy for a pointer.
+_VIA_BYTES_MAX = 2048
+_SMALL_MAX: int = lib.POS_SMALL_MAX
+
+_NULL = ffi.NULL
+_SIZE_SLOT = ffi.typeof("uint64_t *")
+_new = object.__new__
+_put = lib.pos_put
+_put_with_tail = lib.pos_put_with_tail
+_ndarray = np.ndarray
+_from_buffer = ffi.from_buffer
+
+# (store id, name, thread) for each loader that is running in this process.
+_loading: set[tuple[str, str, int]] = set()
+os.register_at_fork(after_in_child=_loading.clear)
+
+
+class Store:
+    """A store of objects in shared memory.
+
+    `Store()` is private: other processes reach it through its Refs, and it ends with the last of them.
+    `Store("name")` is shared by all programs of this user, and stays until `destroy()` or a reboot.
+    `capacity` and `spill_dir` apply when the store is made.
+    """
+
+    def __init__(
+        self,
+        name: str | None = None,
+        capacity: int | str | None = None,
+        spill_dir: str | os.PathLike[str] | None = None,
+    ) -> None:
+        self._is_closed = False
+        options = _connection.Options(None if capacity is None else parse_size(capacity), spill_dir)
+        self._connection: Connection | None = (
+            _connection.to_private(options) if name is None else _connection.to_named(name, options)
+        )
+
+    def put(self, value: T, name: str | None = None, replace: bool = False) -> Ref[T]:
+        """Stores a copy of `value`. A named object lives until it is deleted."""
+        # Small values are bound by the interpreter, so this path calls as little Python as it can.
+        connection = self._connection or self._open()
+        naming = _NULL if name is None and not replace else _arguments.naming(name, replace)
+        arguments: tuple[Any, ...]
+        if type(value) is _ndarray:
+            array: Any = value
+            dtype = array.dtype
+            form = known_forms.get((dtype, array.shape))
+            # Equal dtypes can differ in their metadata.
+            if form is None or form[0] is not dtype or not array.flags.c_contiguous:
+                if not (array.flags.forc and frames.is_plain_dtype(dtype)):
+                    return self._put_serialized(array, name, replace)
+                form, array = form_of(array)
+            _, head, head_size, size, nbytes, layout = form
+            body = array.tobytes() if size <= _VIA_BYTES_MAX else _from_buffer(array)
+            function, arguments = _put, (connection.handle, head, head_size, body, size, naming)
+        elif parts := _plain.pack(value):
+            head, body, tail = parts
+            head_size, size, tail_size = len(head), len(body), len(tail)
+            function, layout, nbytes = _put_with_tail, None, head_size + size + tail_size
+            arguments = connection.handle, head, head_size, body, size, tail, tail_size, naming
+        else:
+            return self._put_serialized(value, name, replace)
+        if name is not None and not replace and size > _SMALL_MAX:
+            self._refuse_taken(name)
+        # acquire(), written out.
+        ref: Ref[T] = _new(Ref)
+        ref._connection, ref._layout, ref.nbytes = connection, layout, nbytes
+        (ref._id,) = starmap(function, (arguments,))
+        try:
+            ref.__del__ = MethodType(connection.release, ref._id)
+        except BaseException:
+            ref.__del__ = MethodType(connection.release, ref._id)
+            raise
+        if ref._id < 0:
+            retry(ref._id, ref._take, function, *arguments)
+        return ref
+
+    def _put_serialized(self, value: Any, name: str | None, replace: bool) -> Ref[Any]:
+        codecs = lazy.module("pyobjstore._codecs.serialized")
+        serialized = value if isinstance(value, codecs.Serialized) else codecs.serialize(value, put=self.put)
+        connection, size = self._open(), serialized.nbytes
+        if size <= _SMALL_MAX and not serialized.refs:
+            frame, naming = serialized.tobytes(), _arguments.naming(name, replace)
+            return acquire(connection, size, _put, connection.handle, frame, size, _NULL, 0, naming)
+        naming = self._naming(name, replace)
+        if not serialized.refs and (buffers := serialized.buffers()):
+            parts = list(map(_from_buffer, buffers))
+            sizes = list(map(len, parts))
+            return acquire(
+                connection, size, lib.pos_put_parts, connection.handle, parts, sizes, len(parts), naming
+            )
+        with self._draft(FrameDraft, size, serialized.refs, naming, False) as draft:
+            serialized.write_to(draft)
+        return draft.ref
+
+    @overload
+    def get(
+        self, key: Ref[T], timeout: float | None = 0, readonly: bool = False, device: Any = None
+    ) -> T: ...
+    @overload
+    def get(self, key: str, timeout: float | None = 0, readonly: bool = False, device: Any = None) -> Any: ...
+    @overload
+    def get(
+        self,
+        key: Sequence[Ref[Any] | str],
+        timeout: float | None = 0,
+        readonly: bool = False,
+        device: Any = None,
+    ) -> list[Any]: ...
+    def get(self, key: Any, timeout: float | None = 0, readonly: bool = False, device: Any = None) -> Any:
+        """The value of a Ref or name, as the caller's own; a list for a list.
+
+        `timeout` is how long to wait for names, in all: 0 fails at once and None waits for ever.
+        With `device`, such as "cuda", torch tensors arrive there, and so does a bare array, as a tensor.
+        """
+        if isinstance(key, Ref):
+            if self._is_closed:
+                self._open()
+            return key._get(readonly, False) if device is None else key.get(device=device)
+        connection = self._connection or self._open()
+        if isinstance(key, str):
+            if device is None:
+                value = small_value_named(connection.handle, encode_name(key), readonly)
+                if value is not NOT_READ:
+                    return value
+            return self.find(key, timeout).get(readonly=readonly, device=device)
+        if not isinstance(key, (list, tuple)):
+            raise InvalidArgumentError(f"get takes a Ref, a name or a list of them, not {type(key).__name__}")
+        return self._get_each(key, timeout, readonly, device)
+
+    def _get_each(self, keys: Sequence[Any], timeout: float | None, readonly: bool, device: Any) -> list[Any]:
+        started = time.monotonic()
+        # Never quite 0, which would mean "do not wait" and raise another error.
+        return [
+            self.get(key, timeout and max(timeout - (time.monotonic() - started), 1e-9), readonly, device)
+            for key in keys
+        ]
+
+    def find(self, name: str, timeout: float | None = 0) -> Ref[Any]:
+        """The Ref of the object that has this name now."""
+        connection = self._open()
+        encoded = encode_name(name)
+        size = ffi.new(_SIZE_SLOT)
+        ref: Ref[Any] = Ref(connection, 0, 0)
+        if ref._take(lib.pos_find, connection.handle, encoded, 0, size) > 0 or binding.wait(
+            lambda seconds: ref._take(lib.pos_find, connection.handle, encoded, seconds, size), timeout
+        ):
+            ref.nbytes = size[0]
+            return ref
+        if timeout:
+            raise WaitTimeoutError(f"no object was named {name!r} within {timeout:.3g} s")
+        raise _no_such_name(name, ", and timeout= waits for one")
+
+    def names(self, prefix: str = "") -> list[str]:
+        """The names that start with `prefix`, sorted."""
+        with_own = prefix.startswith(OWN_PREFIX[:-1])
+        found = _info.names_in(self._open())
+        return sorted(n for n in found if n.startswith(prefix) and (with_own or not n.startswith(OWN_PREFIX)))
+
+    def wait(self, names: Iterable[str], count: int = 1, timeout: float | None = None) -> list[str]:
+        """Those of `names` that exist, once `count` of them do."""
+        connection = self._open()
+        distinct = list(dict.fromkeys([names] if isinstance(names, str) else names))
+        kept = [ffi.new("char[]", encode_name(name)) for name in distinct]
+        if not isinstance(count, (int, np.integer)) or not 0 <= count <= len(distinct):
+            raise InvalidArgumentError(f"cannot wait for {count!r} of {len(distinct)} different names")
+        pointers, present = ffi.new("char *[]", kept), ffi.new("char[]", len(kept))
+        outcome = binding.wait(
+            lambda seconds: lib.pos_wait(connection.handle, pointers, len(kept), count, seconds, present),
+            timeout,
+        )
+        ready = [name for name, flag in zip(distinct, ffi.unpack(present, len(kept)), strict=True) if flag]
+        if outcome is None:
+            missing = sorted(set(distinct).difference(ready))
+            raise WaitTimeoutError(
+                f"only {len(ready)} of the {count} names wanted existed after {timeout:g} s; "
+                f"missing: {missing[:10]}"
+            )
+        return ready
+
+    def get_or_put(
+        self, name: str, load: Callable[[], T], version: object = None, *, timeout: float | None = None
+    ) -> Ref[T]:
+        """The Ref of this version of the named object. Of any number of racing callers, one calls `load`."""
+        connection = self._open()
+        encoded, digest = encode_name(name), _arguments.version_digest(version)
+        if not callable(load):
+            raise InvalidArgumentError(
+                f"get_or_put needs a function that loads the value, not {type(load).__name__}"
+            )
+        loader = (connection.store_id, name, threading.get_ident())
+        if loader in _loading:
+            raise InvalidArgumentError(
+                f"the loader of {name!r} asks for {name!r} itself, and would wait for ever"
+            )
+        size = ffi.new(_SIZE_SLOT)
+        # Its id becomes 0 if this caller is the one to load.
+        ref: Ref[T] = Ref(connection, -1, 0)
+
+        def attempt(seconds: float) -> int:
+            return ref._take(lib.pos_claim, connection.handle, encoded, digest, seconds, size)
+
+        try:
+            if binding.wait(attempt, timeout) is None:
+                raise WaitTimeoutError(f"gave up after {timeout:g} s: {binding.last_message()}")
+            if ref._id:
+                ref.nbytes = size[0]
+                return ref
+            _loading.add(loader)
+            return self.put(load(), _arguments.VersionedName(name, digest), True)  # type: ignore[arg-type]
+        finally:
+            if ref._id == 0:
+                # The C call comes first, so that not even Ctrl-C can come between here and it.
+                try:
+                    status = lib.pos_unclaim(connection.handle, encoded)
+                finally:
+                    _loading.discard(loader)
+                retry(status, lib.pos_unclaim, connection.handle, encoded)
+
+    def create(
+        self,
+        shape: int | Sequence[int],
+        dtype: DTypeLike = "float64",
+        name: str | None = None,
+        *,
+        replace: bool = False,
+        mutable: bool = False,
+    ) -> Draft:
+        """An array of zeros to fill in place. Use it in a `with` block, then take its `ref`."""
+        lengths, checked, size = _arguments.array_form(shape, dtype)
+        head = frames.array_head(checked, lengths, False)
+        draft = self._draft(Draft, len(head) + size, (), self._naming(name, replace), mutable)
+        draft.write(0, head)
+        return draft
+
+    def create_frame(
+        self,
+        nbytes: int,
+        refs: Sequence[Ref[Any]] = (),
+        name: str | None = None,
+        *,
+        replace: bool = False,
+        mutable: bool = False,
+    ) -> FrameDraft:
+        """An object to be written in its serialized form, as `Ref.frame` and `Ref.refs` give it."""
+        if not 0 < (size := parse_size(nbytes)) <= _arguments.OBJECT_SIZE_MAX:
+            raise InvalidArgumentError(
+                f"an object of {size:,} bytes is outside the range of 1 byte to 64 TiB"
+            )
+        return self._draft(FrameDraft, size, refs, self._naming(name, replace), mutable)
+
+    def delete(self, key: Ref[Any] | str) -> None:
+        """Ends an object now, whatever still refers to it. Values already taken from it stay valid."""
+        connection = self._connection or self._open()
+        if isinstance(key, Ref):
+            call(lib.pos_delete, key._resolve().handle, key._id)
+            return
+        try:
+            call(lib.pos_delete_named, connection.handle, encode_name(key))
+        except ObjectNotFoundError:
+            raise _no_such_name(key) from None
+
+    def stats(self) -> _info.Stats:
+        return _info.stats_of(self._open())
+
+    def objects(self) -> list[_info.ObjectInfo]:
+        return list(_info.objects_in(self._open()))
+
+    def info(self) -> _info.StoreInfo:
+        opened = self._open()
+        return _info.StoreInfo(
+            opened.store_id, opened.name or None, opened.path or None, opened.capacity, opened.spill_folder
+        )
+
+    def check(self) -> None:
+        """Verifies every invariant of the store, and raises StoreError if one is broken."""
+        call(lib.pos_check, self._open().handle)
+
+    def trim(self) -> None:
+        """Gives freed memory back to the system now."""
+        call(lib.pos_trim, self._open().handle)
+
+    @property
+    def session(self) -> int:
+        """This process's identity in the store."""
+        return call(lib.pos_session, self._open().handle)
+
+    def session_alive(self, session: int) -> bool:
+        return bool(lib.pos_session_alive(self._open().handle, session))
+
+    @property
+    def destroyed(self) -> bool:
+        """Whether any process has called `destroy()`."""
+        return bool(lib.pos_is_destroyed(self._open().handle))
+
+    def close(self) -> None:
+        """Ends the use of this Store. Refs and values from it stay valid."""
+        self._connection, self._is_closed = None, True
+
+    def destroy(self) -> None:
+        """Deletes every object, and the store itself, for all processes. Values already taken stay valid."""
+        connection = self._open()
+        if connection.handle == lib.pos_job_store():
+            raise StoreError("the job's store cannot be destroyed: it ends with the job's last process")
+        _connection.remove_file(connection)
+        call(lib.pos_destroy, connection.handle)
+        spill_folders.remove(connection.spill_folder)
+        self.close()
+
+    def __enter__(self) -> Store:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def __reduce__(self) -> tuple[Callable[..., Store], tuple[Any, ...]]:
+        return _reopen, tuple(self._open().address)
+
+    def __repr__(self) -> str:
+        if self._connection is None:
+            return "<Store: closed>"
+        label = repr(self._connection.name) if self._connection.name else self._connection.store_id[:6]
+        try:
+            stats = self.stats()
+        except StoreError:
+            return f"<Store {label}: {'destroyed' if self.destroyed else 'damaged'}>"
+        return (
+            f"<Store {label}: {stats.objects} objects, {format_size(stats.used_bytes)} of "
+            f"{format_size(stats.capacity)} in memory, {format_size(stats.spilled_bytes)} on disk>"
+        )
+
+    def _open(self) -> Connection:
+        if self._connection is None:
+            raise StoreError("this Store is closed: open it again, or use the Refs that you took from it")
+        return self._connection
+
+    def _naming(self, name: str | None, replace: bool) -> Any:
+        naming = _arguments.naming(name, replace)
+        if not replace:
+            self._refuse_taken(name)
+        return naming
+
+    def _refuse_taken(self, name: str | None) -> None:
+        """Fails before the work rather than after it. Sealing checks again."""
+        # Asked for no bytes, it only looks the name up.
+        if name is not None and lib.pos_read_named(self._open().handle, encode_name(name), _NULL, 0) >= 0:
+            raise NameTakenError(
+                f"an object is already named {name!r}: pass replace=True, or delete it first"
+            )
+
+    def _draft(
+        self, kind: type[_Draft], size: int, refs: Sequence[Any], naming: Any, mutable: bool
+    ) -> _Draft:
+        children = Children(self._open())
+        return kind(self._open(), size, children.ids_of(refs), naming, mutable)
+
+
+def _no_such_name(name: str, more: str = "") -> ObjectNotFoundError:
+    return ObjectNotFoundError(f"no object is named {name!r}: names() lists the names{more}")
+
+
+def _wrap(connection: Connection) -> Store:
+    store = Store.__new__(Store)
+    store._connection, store._is_closed = connection, False
+    return store
+
+
+def _reopen(*address: Any) -> Store:
+    if connection := _connection.to_address(_connection.Address(*address)):
+        return _wrap(connection)
+    store = Store.__new__(Store)
+    store.close()
+    return store
+
+
+Connection.as_store = _wrap

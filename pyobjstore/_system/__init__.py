@@ -1,0 +1,1 @@
+"""What all layers need of C, the kernel and the terminal."""

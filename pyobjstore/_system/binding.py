@@ -1,0 +1,116 @@
+"""The only importer of the C extension. Turns its statuses into retries and errors."""
+
+from __future__ import annotations
+
+import os
+import time
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from pyobjstore import errors
+from pyobjstore._system import lazy
+
+try:
+    import pyobjstore._native as _native
+except ModuleNotFoundError as error:
+    if error.name == "pyobjstore._native":
+        sources = os.path.dirname(os.path.dirname(__file__))
+        error.msg += (
+            f": pyobjstore was imported from its sources in {sources!r}, which are not "
+            "compiled. Run Python from another folder, or `pip install --editable .` in the clone"
+        )
+    raise
+
+ffi: Any = _native.ffi
+lib: Any = _native.lib
+CHARS = ffi.typeof("char[]")
+LIBRARY_PATH: str = _native.__file__
+
+# C waits no longer than this at a time, so that Python can run signal handlers.
+_WAIT_SLICE = 0.05
+_FIRST_WARNING = 1.0
+_WARNING_INTERVAL = 30.0
+
+_ERRORS: dict[int, type[errors.Error]] = {
+    lib.POS_NOT_FOUND: errors.ObjectNotFoundError,
+    lib.POS_NAME_TAKEN: errors.NameTakenError,
+    lib.POS_FULL: errors.StoreFullError,
+    lib.POS_TIMEOUT: errors.WaitTimeoutError,
+    lib.POS_INVALID: errors.InvalidArgumentError,
+}
+
+
+def call(function: Callable[..., int], *args: object) -> int:
+    """Calls C, waits out a busy lock, and raises if the call fails."""
+    result = function(*args)
+    return result if result >= 0 else retry(result, function, *args)
+
+
+def retry(status: int, function: Callable[..., int], *args: object) -> int:
+    """Goes on from a call that returned `status`. Hot paths make their first attempt themselves."""
+    stall = _Stall()
+    while status < 0:
+        stall.handle(status)
+        status = function(*args)
+    return status
+
+
+def wait(attempt: Callable[[float], int], timeout: float | None) -> int | None:
+    """Repeats `attempt(seconds)` until it succeeds. Returns None once `timeout` has passed."""
+    if timeout is not None and not timeout >= 0:
+        raise errors.InvalidArgumentError(f"timeout must be 0 or more seconds, or None, not {timeout!r}")
+    deadline = float("inf") if timeout is None else time.monotonic() + timeout
+    stall = _Stall()
+    while (result := attempt(max(0.0, min(_WAIT_SLICE, deadline - time.monotonic())))) < 0:
+        late = time.monotonic() >= deadline
+        if result in (lib.POS_TIMEOUT, lib.POS_NOT_FOUND):
+            if late:
+                return None
+            stall = _Stall()
+        elif result == lib.POS_BUSY and late and timeout:
+            raise errors.WaitTimeoutError(f"gave up after {timeout:g} s: {last_message()}")
+        else:
+            stall.handle(result)
+    return result
+
+
+def finalized_last(value: object) -> object:
+    """A box for something whose finalizer frees C memory.
+
+    The cycle collector finalizes garbage in any order, so a user's __del__ could still use that memory. It
+    cannot see into an array, and so leaves the value alone until the box itself has been freed.
+    """
+    box = np.empty((), object)
+    box[()] = value
+    return box
+
+
+def warn(message: str) -> None:
+    lazy.module("logging").getLogger("pyobjstore").warning("%s", message)
+
+
+def text(characters: Any) -> str:
+    decoded: str = ffi.string(characters).decode(errors="replace")
+    return decoded
+
+
+def last_message() -> str:
+    return text(lib.pos_error_message())
+
+
+class _Stall:
+    """Reports a lock that stays busy, and raises for every status that no retry can cure."""
+
+    def __init__(self) -> None:
+        self._next_warning = time.monotonic() + _FIRST_WARNING
+
+    def handle(self, status: int) -> None:
+        if status == lib.POS_NOTICE:
+            warn(last_message())
+        elif status != lib.POS_BUSY:
+            raise _ERRORS.get(status, errors.StoreError)(last_message())
+        elif time.monotonic() >= self._next_warning:
+            warn(f"still waiting: {last_message()}")
+            self._next_warning = time.monotonic() + _WARNING_INTERVAL

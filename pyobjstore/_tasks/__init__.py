@@ -1,0 +1,1 @@
+"""Sends code to other processes, and runs it there."""
