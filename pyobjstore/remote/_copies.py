@@ -13,6 +13,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from pyobjstore import InvalidArgumentError, ObjectNotFoundError, Ref, job_store, origins
+from pyobjstore.errors import TransferError
 from pyobjstore.origins import Token
 from pyobjstore.remote import _client
 from pyobjstore.remote._errands import run_in_new_process
@@ -23,7 +24,6 @@ from pyobjstore.remote._wire import (
     SMALL_BYTES,
     TOKENS_MAX,
     Description,
-    TransferError,
 )
 
 _Identity = tuple[str, int]
