@@ -99,12 +99,16 @@ static uint64_t warm_allowance(pos_store *store) {
     return MIN(store_warm_limit(store), ceiling - MIN(used, ceiling));
 }
 
+static bool is_too_warm(pos_store *store, uint64_t warm_goal) {
+    uint64_t warm = heap_warm_bytes(store);
+    store->header->unneeded_warm_bytes = MIN(store->header->unneeded_warm_bytes, warm);
+    return warm > MIN(warm_goal, warm_allowance(store)) && os_now_ms() >= store->next_trim_ms;
+}
+
 /* Leaves the lock, and takes it again for each step of the chores, so that others get their turn. */
 static pos_status leave_tidy(pos_store *store, uint64_t warm_goal) {
     for (;;) {
-        uint64_t warm = heap_warm_bytes(store);
-        store->header->unneeded_warm_bytes = MIN(store->header->unneeded_warm_bytes, warm);
-        bool too_warm = warm > MIN(warm_goal, warm_allowance(store)) && os_now_ms() >= store->next_trim_ms;
+        bool too_warm = is_too_warm(store, warm_goal);
         /* Where the kernel will not take memory back, asking on every call would only waste time. */
         if (too_warm && !trim_step(store)) store->next_trim_ms = os_now_ms() + TICK_MS;
 
@@ -146,6 +150,31 @@ pos_status store_enter(pos_store *store) {
     return fail(POS_BROKEN, "this store has been destroyed");
 }
 
+/* Takes over the gate, which it unlocks if it fails. */
+static bool try_enter_from_gate(pos_store *store) {
+    const shared_header *header = store->header;
+    if (!store->session.process || store->deferred_count || !lock_try(store)) {
+        pthread_mutex_unlock(&store->gate);
+        return false;
+    }
+    bool needs_care = header->damaged || header->destroyed || is_too_warm(store, UINT64_MAX) ||
+                      has_passed(header->last_tick_ms, os_now_ms(), TICK_MS);
+    if (needs_care) unlock(store);
+    return !needs_care;
+}
+
+bool store_try_enter(pos_store *store) {
+    return !pthread_mutex_trylock(&store->gate) && try_enter_from_gate(store);
+}
+
+pos_id store_leave_at_once(pos_store *store, pos_id result) {
+    /* Only a call that got nowhere asks for relief. The ordinary call will ask again. */
+    if (store->must_relieve_tables) result = POS_SLOW;
+    store->must_relieve_tables = false;
+    unlock(store);
+    return result;
+}
+
 pos_status pos_trim(pos_store *store) {
     spare_release_all(store);
     pos_status status = store_enter_to_tidy(store, PATIENCE_SECONDS);
@@ -167,14 +196,28 @@ static void defer(pos_store *store, deferred_drop drop) {
     store->deferred[store->deferred_count++] = drop;
 }
 
+/* Needs the gate, which it unlocks if the mark has other uses and so stays. */
+static bool drop_one_of_many(pos_store *store, uint32_t slot, use_kind kind) {
+    if (store->uses[slot][kind] <= 1) return false;
+    store->uses[slot][kind]--;
+    pthread_mutex_unlock(&store->gate);
+    return true;
+}
+
+bool store_try_drop_hold(pos_store *store, uint32_t slot) {
+    if (pthread_mutex_trylock(&store->gate)) return false;
+    if (drop_one_of_many(store, slot, USE_HOLD)) return true;
+    if (!try_enter_from_gate(store)) return false;
+    bool quick = store->uses[slot][USE_HOLD] && record_ends_quickly(store, slot);
+    if (quick) mark_drop(store, slot, USE_HOLD);
+    unlock(store);
+    return quick;
+}
+
 /* Finalizers call this, so it must not hang behind a stopped process. The next call finishes the job. */
 void store_drop_mark(pos_store *store, uint32_t slot, use_kind kind) {
     pthread_mutex_lock(&store->gate);
-    if (store->uses[slot][kind] > 1) {
-        store->uses[slot][kind]--;
-        pthread_mutex_unlock(&store->gate);
-        return;
-    }
+    if (drop_one_of_many(store, slot, kind)) return;
     double patience = store->deferred_count ? 0 : LONG_PATIENCE_SECONDS;
     defer(store, (deferred_drop){slot, kind});
     if (!enter_from_gate(store, patience)) store_leave(store);

@@ -270,52 +270,70 @@ void pos_view_close(pos_view *view) {
 
 void pos_view_close_at(pos_view **view) { pos_view_close(*view); }
 
-/* One visit to the lock, with no draft. Returns 0 if room must be made first. */
-static pos_id put_small(pos_store *store, const copy_pieces *pieces, uint64_t size,
-                        const pos_naming *naming) {
-    pos_status status = store_enter(store);
-    if (status) return status;
+static uint64_t sum_of(const uint64_t *sizes, size_t count) {
+    uint64_t sum = 0;
+    while (count) sum += sizes[--count];
+    return sum;
+}
+
+static bool fits_a_slab(uint64_t size) { return size && size <= POS_SMALL_MAX; }
+
+/* Needs the lock, and no draft. Returns 0 if room must be made first. */
+static pos_id put_small(pos_store *store, char *const *parts, const uint64_t *sizes, uint64_t size,
+                        const pos_naming *naming, bool must_be_quick) {
     uint32_t name, slot = 0;
     heap_extent extent;
-    if (!(status = prepare_name(store, naming, &name))) status = room_try(store, size, 0, &slot, &extent);
-    if (slot)
-        for (size_t i = 0; i < pieces->count; i++)
-            if (pieces->sizes[i])
-                memcpy(BYTES_AT(store, extent.offset + pieces->offsets[i]), pieces->sources[i],
-                       pieces->sizes[i]);
-    pos_id result = slot ? publish(store, slot, naming, name) : status;
+    pos_id result = prepare_name(store, naming, &name);
+    uint32_t replaced = name_slot(store, name);
+    if (!result && (!must_be_quick || !replaced || record_ends_quickly(store, replaced)))
+        result = room_try(store, size, 0, &slot, &extent);
+    if (slot) {
+        for (uint64_t done = 0; done < size; done += *sizes++, parts++)
+            if (*sizes) memcpy(BYTES_AT(store, extent.offset + done), *parts, *sizes);
+        result = publish(store, slot, naming, name);
+    }
     if (name) name_settle(store, name);
-    store_leave(store);
     return result;
 }
 
-/* The pieces lie back to back. */
-static pos_id put_pieces(pos_store *store, const copy_pieces *pieces, uint64_t size,
-                         const pos_naming *naming) {
-    pos_id result = naming ? name_validate(naming->name) : POS_OK;
-    if (!result && size && size <= POS_SMALL_MAX) result = put_small(store, pieces, size, naming);
-    pos_view *draft;
-    if (result || (result = pos_create(store, size, 0, NULL, 0, &draft))) return result;
-    if (!(result = write_pieces((store_view *)draft, pieces))) result = seal((store_view *)draft, naming);
+static pos_id put_through_draft(pos_store *store, char *const *parts, const uint64_t *sizes, size_t count,
+                                const pos_naming *naming) {
+    uint64_t size = 0, *offsets = calloc(count + 1, sizeof *offsets);
+    if (!offsets) return fail_system(ENOMEM, "store an object");
+    for (size_t i = 0; i < count; size += sizes[i++]) offsets[i] = size;
+    pos_view *draft = NULL;
+    pos_id result = pos_create(store, size, 0, NULL, 0, &draft);
+    if (!result) result = write_pieces((store_view *)draft, &(copy_pieces){offsets, parts, sizes, count});
+    if (!result) result = seal((store_view *)draft, naming);
     pos_view_close(draft);
+    free(offsets);
     return result;
 }
 
 pos_id pos_put_parts(pos_store *store, char *const *parts, const uint64_t *sizes, size_t count,
                      const pos_naming *naming) {
-    uint64_t size = 0, *offsets = calloc(count + 1, sizeof *offsets);
-    if (!offsets) return fail_system(ENOMEM, "store an object");
-    for (size_t i = 0; i < count; size += sizes[i++]) offsets[i] = size;
-    pos_id result = put_pieces(store, &(copy_pieces){offsets, parts, sizes, count}, size, naming);
-    free(offsets);
-    return result;
+    uint64_t size = sum_of(sizes, count);
+    pos_id result = naming ? name_validate(naming->name) : POS_OK;
+    if (!result && fits_a_slab(size) && !(result = store_enter(store))) {
+        result = put_small(store, parts, sizes, size, naming, false);
+        store_leave(store);
+    }
+    return result ? result : put_through_draft(store, parts, sizes, count, naming);
+}
+
+pos_id pos_try_put_parts(pos_store *store, char *const *parts, const uint64_t *sizes, size_t count,
+                         const pos_naming *naming) {
+    uint64_t size = sum_of(sizes, count);
+    pos_id result = naming ? name_validate(naming->name) : POS_OK;
+    if (!result && fits_a_slab(size) && store_try_enter(store))
+        result = store_leave_at_once(store, put_small(store, parts, sizes, size, naming, true));
+    return result ? result : POS_SLOW;
 }
 
 pos_id pos_put_with_tail(pos_store *store, const char *head, uint64_t head_size, const char *body,
                          uint64_t body_size, const char *tail, uint64_t tail_size, const pos_naming *naming) {
-    uint64_t offsets[] = {0, head_size, head_size + body_size}, sizes[] = {head_size, body_size, tail_size};
-    char *sources[] = {(char *)head, (char *)body, (char *)tail};
-    return put_pieces(store, &(copy_pieces){offsets, sources, sizes, 3}, offsets[2] + tail_size, naming);
+    return pos_put_parts(store, (char *[]){(char *)head, (char *)body, (char *)tail},
+                         (uint64_t[]){head_size, body_size, tail_size}, 3, naming);
 }
 
 pos_id pos_put(pos_store *store, const char *head, uint64_t head_size, const char *body, uint64_t body_size,

@@ -1,11 +1,9 @@
 /* The public calls that keep objects alive and end them. */
 #include "store.h"
 
-pos_id pos_redeem(pos_store *store, pos_id id, pos_id ticket) {
-    pos_status status = store_enter(store);
-    if (status) return status;
+static pos_id redeem(pos_store *store, pos_id id, pos_id ticket) {
     uint32_t slot = record_find(store, id), index = slot_of(ticket);
-    status = slot ? mark_take(store, slot, USE_HOLD) : fail_stale();
+    pos_status status = slot ? mark_take(store, slot, USE_HOLD) : fail_stale();
     if (!status && index && index < COUNT(store, TABLE_LINKS)) {
         const shared_link *link = LINK(store, index);
         if (link->target == id && !link->parent && make_id(link->generation, index) == ticket) {
@@ -13,26 +11,59 @@ pos_id pos_redeem(pos_store *store, pos_id id, pos_id ticket) {
             record_settle(store, slot);
         }
     }
-    store_leave(store);
     return status ? status : id;
+}
+
+pos_id pos_redeem(pos_store *store, pos_id id, pos_id ticket) {
+    pos_id result = store_enter(store);
+    if (result) return result;
+    result = redeem(store, id, ticket);
+    store_leave(store);
+    return result;
+}
+
+pos_id pos_try_redeem(pos_store *store, pos_id id, pos_id ticket) {
+    return store_try_enter(store) ? store_leave_at_once(store, redeem(store, id, ticket)) : POS_SLOW;
 }
 
 pos_id pos_hold(pos_store *store, pos_id id) { return pos_redeem(store, id, 0); }
 
+static bool could_be_held(pos_store *store, pos_id id) {
+    return id > 0 && slot_of(id) < store->label.slot_limit;
+}
+
 void pos_release(pos_store *store, pos_id id) {
-    if (id <= 0 || slot_of(id) >= store->label.slot_limit) return;
+    if (!could_be_held(store, id)) return;
     store_drop_mark(store, slot_of(id), USE_HOLD);
     store_release(store);
 }
 
+pos_status pos_try_release(pos_store *store, pos_id id) {
+    if (!could_be_held(store, id)) return POS_OK;
+    /* The last reference leaves the store. */
+    if (store->references == 1 || !store_try_drop_hold(store, slot_of(id))) return POS_SLOW;
+    store_release(store);
+    return POS_OK;
+}
+
+static pos_id add_ticket(pos_store *store, pos_id id) {
+    uint32_t slot = record_find(store, id), index;
+    pos_status status = slot ? link_add(store, id, 0, 0, &index) : fail_stale();
+    if (!slot || status) return status;
+    record_settle(store, slot);
+    return make_id(LINK(store, index)->generation, index);
+}
+
 pos_id pos_ticket(pos_store *store, pos_id id) {
-    pos_status status = store_enter(store);
-    if (status) return status;
-    uint32_t slot = record_find(store, id), index = 0;
-    if (!(status = slot ? link_add(store, id, 0, 0, &index) : fail_stale())) record_settle(store, slot);
-    pos_id result = status ? status : make_id(LINK(store, index)->generation, index);
+    pos_id result = store_enter(store);
+    if (result) return result;
+    result = add_ticket(store, id);
     store_leave(store);
     return result;
+}
+
+pos_id pos_try_ticket(pos_store *store, pos_id id) {
+    return store_try_enter(store) ? store_leave_at_once(store, add_ticket(store, id)) : POS_SLOW;
 }
 
 pos_status pos_delete(pos_store *store, pos_id id) {

@@ -52,8 +52,10 @@ static pos_status wait_for_lock(pos_store *store, double patience, bool keep_gat
     }
 }
 
+bool lock_try(pos_store *store) { return try_take(store, 0, 0); }
+
 pos_status lock_acquire(pos_store *store, double patience, bool keep_gate) {
-    pos_status status = try_take(store, 0, 0) ? POS_OK : wait_for_lock(store, patience, keep_gate);
+    pos_status status = lock_try(store) ? POS_OK : wait_for_lock(store, patience, keep_gate);
     if (status || !store->header->damaged) return status;
     lock_release(store);
     return fail(POS_BROKEN,

@@ -53,6 +53,11 @@ bool record_is_wanted(const shared_record *record) {
     return record->holders || record->tickets || record->parents || is_kept_by_name(record);
 }
 
+bool record_ends_quickly(pos_store *store, uint32_t slot) {
+    const shared_record *record = RECORD(store, slot);
+    return record->size <= POS_SMALL_MAX && !record->may_have_file && !record->first_child;
+}
+
 record_list record_due_list(pos_store *store, const shared_record *record) {
     /* A slot that has used up its generations retires, so that no id is ever given twice. */
     if (record->state == STATE_FREE) return record->generation < GENERATION_MAX ? LIST_FREE : LIST_NONE;

@@ -112,8 +112,11 @@ static inline pos_id id_of(pos_store *store, uint32_t slot) {
 static inline bool in_memory(uint64_t place) { return place > PLACE_DISK; }
 
 /* Clocks of different time namespaces may disagree, so the past can seem to lie ahead. */
+static inline bool has_passed(int64_t last, int64_t now, int64_t interval) {
+    return !last || now < last || now - last >= interval;
+}
 static inline bool is_due(int64_t *last, int64_t now, int64_t interval) {
-    if (*last && now >= *last && now - *last < interval) return false;
+    if (!has_passed(*last, now, interval)) return false;
     *last = now;
     return true;
 }
@@ -181,6 +184,7 @@ void record_end(pos_store *store, uint32_t slot);
 void record_settle(pos_store *store, uint32_t slot); /* after any change to it */
 uint32_t record_next_to_spill(pos_store *store);
 void record_unsettle(pos_store *store, uint32_t slot);
+bool record_ends_quickly(pos_store *store, uint32_t slot); /* its end would leave no chore to do */
 bool record_is_wanted(const shared_record *record);
 record_list record_due_list(pos_store *store, const shared_record *record);
 unsigned record_due_tallies(pos_store *store, const shared_record *record);
@@ -235,6 +239,7 @@ void recover(pos_store *store);
 #define PATIENCE_SECONDS 0.05
 #define LONG_PATIENCE_SECONDS 1.0 /* for calls that cannot report failure */
 pos_status lock_acquire(pos_store *store, double patience, bool keep_gate);
+bool lock_try(pos_store *store);
 bool lock_release(pos_store *store); /* returns whether anyone was waiting */
 
 /* spill.c (unlocked, with the object pinned or ended). These return 0, a descriptor or minus an errno. */
@@ -254,6 +259,10 @@ void spare_release_all(pos_store *store);
 pos_status store_enter(pos_store *store);
 pos_status store_enter_to_tidy(pos_store *store, double patience); /* a destroyed store lets it in too */
 void store_leave(pos_store *store);
+/* For pos_try_*: false if entering would mean a wait or a chore. Leaving passes the call's result on. */
+bool store_try_enter(pos_store *store);
+pos_id store_leave_at_once(pos_store *store, pos_id result);
+bool store_try_drop_hold(pos_store *store, uint32_t slot);
 void store_drop_mark(pos_store *store, uint32_t slot, use_kind kind); /* never fails */
 void store_retain(pos_store *store);
 uint64_t store_warm_limit(pos_store *store);

@@ -175,27 +175,50 @@ pos_status pos_map(pos_store *store, pos_id id, unsigned flags, pos_view **opene
     return POS_OK;
 }
 
-static int aligned_start(const char *buffer) { return (int)(-(uintptr_t)buffer % 64); }
+/* Needs the lock. POS_SLOW if the bytes are too many, or too far away, to be read inside it. */
+static pos_status read_small(pos_store *store, uint32_t slot, void *buffer, uint64_t size) {
+    if (!slot) return fail_stale();
+    const shared_record *record = RECORD(store, slot);
+    if (size > record->size) return fail(POS_INVALID, "the object has fewer than %lu bytes", size);
+    if (!in_memory(record->place) || size > POS_SMALL_MAX) return POS_SLOW;
+    memcpy(buffer, BYTES_AT(store, record->place), size);
+    return POS_OK;
+}
 
-int pos_read(pos_store *store, pos_id id, char *buffer, uint64_t size) {
-    int start = aligned_start(buffer);
+pos_status pos_read_into(pos_store *store, pos_id id, void *buffer, uint64_t size) {
     pos_status status = store_enter(store);
     if (status) return status;
     uint32_t slot = record_find(store, id);
-    uint64_t place = slot ? RECORD(store, slot)->place : PLACE_NONE;
-    bool quick = in_memory(place) && size <= POS_SMALL_MAX;
-    if (!slot) status = fail_stale();
-    else if (size > RECORD(store, slot)->size)
-        status = fail(POS_INVALID, "the object has fewer than %lu bytes", size);
-    else
-        status =
-            quick ? read_bytes(store, id, place, buffer + start, size) : mark_take(store, slot, USE_CALL_PIN);
+    bool pinned = (status = read_small(store, slot, buffer, size)) == POS_SLOW &&
+                  !(status = mark_take(store, slot, USE_CALL_PIN));
+    uint64_t place = pinned ? RECORD(store, slot)->place : PLACE_NONE;
     store_leave(store);
-    if (!status && !quick) {
-        status = read_bytes(store, id, place, buffer + start, size);
-        store_drop_mark(store, slot, USE_CALL_PIN);
-    }
-    return status ? status : start;
+    if (!pinned) return status;
+    status = read_bytes(store, id, place, buffer, size);
+    store_drop_mark(store, slot, USE_CALL_PIN);
+    return status;
+}
+
+pos_status pos_try_read_into(pos_store *store, pos_id id, void *buffer, uint64_t size) {
+    if (size > POS_SMALL_MAX || !store_try_enter(store)) return POS_SLOW;
+    return (pos_status)store_leave_at_once(store, read_small(store, record_find(store, id), buffer, size));
+}
+
+pos_status pos_try_read_named(pos_store *store, const char *name, void *buffer, uint64_t *size) {
+    pos_status status = name_validate(name);
+    if (status || !store_try_enter(store)) return status ? status : POS_SLOW;
+    uint32_t slot = name_slot(store, name_find(store, name));
+    if (!slot) status = fail_unnamed(name);
+    else if (RECORD(store, slot)->child_count) status = POS_SLOW;
+    else status = read_small(store, slot, buffer, *size = RECORD(store, slot)->size);
+    return (pos_status)store_leave_at_once(store, status);
+}
+
+static int aligned_start(const char *buffer) { return (int)(-(uintptr_t)buffer % 64); }
+
+int pos_read(pos_store *store, pos_id id, char *buffer, uint64_t size) {
+    pos_status status = pos_read_into(store, id, buffer + aligned_start(buffer), size);
+    return status ? status : aligned_start(buffer);
 }
 
 int pos_read_named(pos_store *store, const char *name, char *buffer, uint64_t size) {

@@ -57,6 +57,13 @@ pos_id pos_find(pos_store *store, const char *name, double timeout_seconds, uint
                : fail(POS_TIMEOUT, "no object was named '%s' within %g s", name, timeout_seconds);
 }
 
+pos_id pos_try_find(pos_store *store, const char *name, uint64_t *size) {
+    pos_status status = name_validate(name);
+    if (status || !store_try_enter(store)) return status ? status : POS_SLOW;
+    uint32_t slot = name_slot(store, name_find(store, name));
+    return store_leave_at_once(store, slot ? hold_found(store, slot, size) : fail_unnamed(name));
+}
+
 static pos_id attempt_claim(pos_store *store, void *argument, uint32_t *events_needed) {
     const name_request *request = argument;
     uint32_t name = name_find(store, request->name), slot = name_slot(store, name);

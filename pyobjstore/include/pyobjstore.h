@@ -33,7 +33,8 @@ typedef enum {
     POS_NOTICE = -6,  /* the message is worth logging */
     POS_INVALID = -7, /* a bad argument */
     POS_BROKEN = -8,  /* the store is destroyed, damaged, foreign or newer */
-    POS_SYSTEM = -9   /* a system call failed */
+    POS_SYSTEM = -9,  /* a system call failed */
+    POS_SLOW = -10    /* only from pos_try_*, and with no message: make the ordinary call */
 } pos_status;
 
 /* Positive, and never used twice in one store. Calls that return one return a pos_status on failure. */
@@ -58,6 +59,8 @@ pos_status pos_map(pos_store *store, pos_id id, unsigned flags, pos_view **view)
 /* Ends a view or a draft, and discards a draft that is not sealed. Accepts NULL. */
 void pos_view_close(pos_view *view);
 void pos_view_close_at(pos_view **view); /* for finalizers, which know only where the view was opened */
+/* Copies the object's first `size` bytes. */
+pos_status pos_read_into(pos_store *store, pos_id id, void *buffer, uint64_t size);
 /* Copies the object's first `size` bytes to the first multiple of 64 in `buffer`, which has
  * `size` + 63 bytes. Returns where in `buffer` they start. */
 int pos_read(pos_store *store, pos_id id, char *buffer, uint64_t size);
@@ -149,6 +152,21 @@ pos_status pos_wait(pos_store *store, char *const *names, size_t count, size_t w
 /* Writes names, each ended by NUL, and returns their total length: 0 when no more are left.
  * Start with *cursor = 0. */
 int pos_list_names(pos_store *store, uint32_t *cursor, char *buffer, int buffer_size);
+
+/* ---- Calls that never wait, for a caller that holds a lock of its own, such as Python's ----
+ * Each does what its namesake does, or changes nothing and returns POS_SLOW: if a lock is taken, a chore
+ * is due, or the work is more than a copy of POS_SMALL_MAX bytes. None returns POS_BUSY or POS_NOTICE. */
+
+pos_id pos_try_put_parts(pos_store *store, char *const *parts, const uint64_t *sizes, size_t count,
+                         const pos_naming *naming);
+pos_status pos_try_read_into(pos_store *store, pos_id id, void *buffer, uint64_t size);
+/* pos_find, pos_read_into and pos_release in one step, into a buffer of POS_SMALL_MAX bytes. Sets `size`.
+ * An object with children is POS_SLOW, since they cannot be reached without a hold. */
+pos_status pos_try_read_named(pos_store *store, const char *name, void *buffer, uint64_t *size);
+pos_id pos_try_find(pos_store *store, const char *name, uint64_t *size);
+pos_id pos_try_ticket(pos_store *store, pos_id id);
+pos_id pos_try_redeem(pos_store *store, pos_id id, pos_id ticket); /* with ticket 0, it is pos_hold */
+pos_status pos_try_release(pos_store *store, pos_id id);
 
 /* ---- Looking inside ---- */
 

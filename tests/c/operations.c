@@ -207,18 +207,27 @@ static int64_t get_shared(scene *at) {
 }
 
 static int64_t copy_out(scene *at) {
-    char *buffer = malloc(at->size + 63);
-    int64_t start = CALL(pos_read(at->store, at->id, buffer, at->size));
-    REQUIRE(start < 0 || payload_seed(buffer + start, at->size) == OLD);
+    char *buffer = malloc(at->size);
+    int64_t result = CALL(pos_read_into(at->store, at->id, buffer, at->size));
+    REQUIRE(result || payload_seed(buffer, at->size) == OLD);
     free(buffer);
-    return start;
+    return result;
 }
 
 static int64_t copy_out_by_name(scene *at) {
-    char buffer[SMALL + 63];
-    int64_t found = CALL(pos_read_named(at->store, TARGET, buffer, SMALL));
-    REQUIRE(found < 0 || (found / 64 == SMALL && payload_seed(buffer + found % 64, SMALL) == OLD));
-    return found;
+    uint64_t buffer[POS_SMALL_MAX / 8], size;
+    TRY(QUICKLY(at->store, pos_try_read_named(at->store, TARGET, buffer, &size)));
+    REQUIRE(size == SMALL && payload_seed(buffer, SMALL) == OLD);
+    return 0;
+}
+
+static int64_t replace_without_waiting(scene *at) {
+    uint64_t bytes[SMALL / 8], size = SMALL;
+    payload_fill(bytes, size, NEW);
+    pos_id id = pos_try_put_parts(at->store, (char *[]){(char *)bytes}, &size, 1, &AS_TARGET);
+    if (id == POS_SLOW) return put_named(at);
+    if (pos_try_release(at->store, id)) pos_release(at->store, id);
+    return id;
 }
 
 static int64_t wait_in_vain(scene *at) {
@@ -350,6 +359,7 @@ const operation OPERATIONS[] = {
     {"put into a huge page", WITH_HUGE_PAGES, LARGE, NULL, put_named, ABSENT, NEW, PLAIN},
     {"put with threads", WITH_HUGE_PAGES, HUGE, NULL, put_named, ABSENT, NEW, PLAIN},
     {"replace small", ROOMY, SMALL, name_one, put_named, OLD, NEW, PLAIN},
+    {"replace without waiting", ROOMY, SMALL, name_one, replace_without_waiting, OLD, NEW, PLAIN},
     {"replace large", ROOMY, LARGE, name_one, put_named, OLD, NEW, PLAIN},
     {"create small", ROOMY, SMALL, leave_warm_memory, create, ABSENT, NEW, PLAIN},
     {"create large", ROOMY, LARGE, leave_warm_memory, create, ABSENT, NEW, PLAIN},

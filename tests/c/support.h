@@ -25,6 +25,14 @@
         result_;                                            \
     })
 
+/* Repeats a pos_try_* call, with an ordinary call in between for the chores that it leaves. */
+#define QUICKLY(store, call)                                                                   \
+    ({                                                                                         \
+        int64_t quick_;                                                                        \
+        while ((quick_ = (call)) == POS_SLOW && (quick_ = CALL(pos_session(store))) >= 0) {} \
+        quick_;                                                                                \
+    })
+
 #define MUST(call)                                           \
     ({                                                       \
         int64_t must_ = CALL(call);                          \

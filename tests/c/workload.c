@@ -65,18 +65,28 @@ static void find(worker *self) {
     pos_id id = CALL(pos_find(self->store, some_name(self), 0, &size));
     if (!found(id)) return;
     hold_instead(self, id);
-    char *buffer = malloc(size + 63);
-    int64_t start = CALL(pos_read(self->store, id, buffer, size));
-    if (found(start)) payload_seed(buffer + start, size);
+    char *buffer = malloc(size);
+    if (found(CALL(pos_read_into(self->store, id, buffer, size)))) payload_seed(buffer, size);
     free(buffer);
 }
 
-static void read_by_name(worker *self) {
-    char buffer[POS_SMALL_MAX + 63];
-    const char *name = some_name(self);
-    int64_t size = CALL(pos_read_named(self->store, name, buffer, 0)) / 64;
-    int64_t again = size > 0 ? CALL(pos_read_named(self->store, name, buffer, (uint64_t)size)) : 0;
-    if (found(again) && size > 0 && again / 64 == size) payload_seed(buffer + again % 64, (uint64_t)size);
+static bool found_at_once(int64_t result) { return result != POS_SLOW && found(result); }
+
+static void never_wait(worker *self) {
+    pos_store *store = self->store;
+    uint64_t buffer[POS_SMALL_MAX / 8], size = 16 + below(self, 1000) * 8, seed = some_seed(self);
+    payload_fill(buffer, size, seed);
+    pos_id id = pos_try_put_parts(store, (char *[]){(char *)buffer}, &size, 1, &(pos_naming){some_name(self), true, seed});
+    if (found_at_once(id)) hold_instead(self, id);
+    if (found_at_once(pos_try_read_named(store, some_name(self), buffer, &size))) payload_seed(buffer, size);
+    if (!found_at_once(id = pos_try_find(store, some_name(self), &size))) return;
+    if (found_at_once(pos_try_read_into(store, id, buffer, size))) payload_seed(buffer, size);
+    pos_id ticket = pos_try_ticket(store, id);
+    if (found_at_once(ticket)) {
+        pos_id again = pos_try_redeem(store, id, ticket);
+        pos_release(store, again == POS_SLOW ? CALL(pos_redeem(store, id, ticket)) : again);
+    }
+    if (pos_try_release(store, id)) pos_release(store, id);
 }
 
 static void close_view(worker *self) {
@@ -153,7 +163,7 @@ static void look(worker *self) {
 
 static void tidy(worker *self) { MUST(below(self, 8) ? pos_check(self->store) : pos_trim(self->store)); }
 
-static void (*const ACTIONS[])(worker *) = {put, put, create, find, find, read_by_name, view, scribble,
+static void (*const ACTIONS[])(worker *) = {put, put, create, find, find, never_wait, view, scribble,
                                             pass_ticket, delete, claim, pass_array, look, tidy};
 
 static void act(worker *self) {
