@@ -2,10 +2,10 @@
 
 _request  what to build, with which compiler, and the cache key
 _builder  look up, or lock, compile and publish
-_compiler runs the compiler and learns which files it read
+_compiler runs the compiler and learns which files it read; _unique_symbols mends its result
 _inputs   tells whether those files have changed
 _cache    the folders, their manifests, listing and pruning
-_library  loads a build; _declarations, _constness and _pointers type its functions
+_library  loads a build, if _dependencies allows; _declarations, _constness and _pointers type its functions
 """
 
 from __future__ import annotations

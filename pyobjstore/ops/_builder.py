@@ -71,15 +71,15 @@ def _compile(
     request: Request, key: str, folder: str, seen: dict[str, Input]
 ) -> tuple[_compiler.Outcome, dict[str, Input]]:
     """Compile into `folder`, and describe the files read. `seen` carries them to the next attempt."""
-    before = snapshot({*seen, *request.sources, *_compiler.tool_files(request)})
+    toolchain = _compiler.ask_compilers(request, folder)
+    before = snapshot({*seen, *request.sources, *toolchain.files})
     if request.key() != key:
         raise _EditedMeanwhile(request.sources[0])
     start_ns = time.time_ns()
     time.sleep(_KERNEL_TICK_SECONDS)  # file times lag the clock by up to a tick
     logger.info("building %r", request.sources[0])
-    outcome = _compiler.compile_library(request, os.path.join(folder, _cache.LIBRARY))
-    tools = _compiler.tool_files(request, outcome.linked)
-    inputs = snapshot(dict.fromkeys([*request.sources, *outcome.headers, *outcome.linked, *tools]))
+    outcome = _compiler.compile_library(request, toolchain, os.path.join(folder, _cache.LIBRARY))
+    inputs = snapshot(dict.fromkeys([*request.sources, *outcome.headers, *outcome.linked, *toolchain.files]))
     seen.update(inputs)
     if edited := written_since(start_ns, before, inputs):
         raise _EditedMeanwhile(edited[0])

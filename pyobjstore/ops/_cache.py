@@ -23,6 +23,7 @@ from pyobjstore.ops._inputs import file_digest, unchanged
 from pyobjstore.ops._lock import locked
 from pyobjstore.ops._records import Record, read_record, value_digest, write_record
 from pyobjstore.ops._request import StrPath, absolute
+from pyobjstore.ops._unique_symbols import has_unique_symbols
 
 LIBRARY = "op.so"
 _MANIFEST = "manifest"
@@ -100,8 +101,10 @@ def _children(folder: str, prefix: str = "") -> list[str]:
 
 
 def _is_intact(folder: str, manifest: Record) -> bool:
+    library = f"{folder}/{LIBRARY}"
     try:
-        return bool(file_digest(f"{folder}/{LIBRARY}") == manifest["library"])
+        # Earlier releases could leave unique symbols in a build, and such a build can give old results.
+        return file_digest(library) == manifest["library"] and not has_unique_symbols(library)
     except OSError:
         return False
 

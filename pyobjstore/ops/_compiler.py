@@ -9,11 +9,16 @@ import os
 import re
 import shlex
 import shutil
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
 
 from pyobjstore.errors import BuildError
 from pyobjstore.ops._request import Compiler, Request, is_cxx
+from pyobjstore.ops._unique_symbols import make_unique_symbols_ordinary
+
+if TYPE_CHECKING:
+    from subprocess import CompletedProcess
 
 logger = logging.getLogger("pyobjstore.ops")
 
@@ -35,22 +40,58 @@ class Outcome:
     linked: list[str] = field(default_factory=list)
 
 
-def compile_library(request: Request, library: str) -> Outcome:
-    """Build `library`, writing nothing outside its folder."""
+@dataclass
+class Toolchain:
+    """What the compilers say of themselves. Their names say little: c++ may be a hard link, or ccache."""
+
+    files: list[str]  # the programs that do the work, and files that flags name
+    gcc_commands: list[list[str]]
+
+
+def ask_compilers(request: Request, folder: str) -> Toolchain:
+    programs, gcc_commands = ["as", "ld"], []
+    for compiler in request.compilers:
+        # -### prints, each after a space, the commands that a build would run. GCC also names its driver.
+        question = ["-###", "-shared", "-x", "c++" if compiler.is_cxx else "c", os.devnull]
+        done = _run([*compiler.command, *compiler.flags, *_flags_for(request, compiler), *question], folder)
+        answer = os.fsdecode(done.stderr)
+        drivers = re.findall(r"(?m)^COLLECT_GCC=(.+)", answer)
+        if drivers:
+            gcc_commands.append(compiler.command)
+        programs += [*compiler.programs, *drivers]
+        for quoted, bare in re.findall(r'(?m)^ (?:"((?:\\.|[^"\\])+)"|(\S+))', answer):
+            programs.append(bare or re.sub(r"\\(.)", r"\1", quoted))
+    files = [shutil.which(program) or "" for program in programs]
+    files += [match[1] for word in request.arguments if (match := re.search(_FILE_OPTION, word))]
+    return Toolchain(
+        [path for path in files if os.path.isfile(path) and os.access(path, os.R_OK)], gcc_commands
+    )
+
+
+def _run(command: list[str], folder: str) -> CompletedProcess[bytes]:
     import subprocess  # a load from the cache has no use for it
 
+    # ccache would answer with an old object when a new header hides the one that it remembers.
+    environment = {**os.environ, "CCACHE_DISABLE": "1"}
+    if "%" not in folder:  # Clang takes % for a wildcard
+        environment["TMPDIR"] = (
+            folder  # so temporary files go with the folder, even if the compiler is killed
+        )
+    logger.debug("running %s", shlex.join(command))
+    try:
+        return subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, env=environment)
+    except OSError as error:
+        raise BuildError(
+            f"cannot run the compiler {command[0]!r}: {error.strerror}. Set CC or CXX to one that works"
+        ) from error
+
+
+def compile_library(request: Request, toolchain: Toolchain, library: str) -> Outcome:
+    """Build `library`, writing nothing outside its folder."""
     folder = os.path.dirname(library)
-    # Temporary files go with the folder, even if the compiler is killed. Clang takes % for a wildcard.
-    environment = None if "%" in folder else {**os.environ, "TMPDIR": folder}
     outcome = Outcome()
-    for command in _commands(request, library):
-        logger.debug("running %s", shlex.join(command))
-        try:
-            done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, env=environment)
-        except OSError as error:
-            raise BuildError(
-                f"cannot run the compiler {command[0]!r}: {error.strerror}. Set CC or CXX to one that works"
-            ) from error
+    for command in _commands(request, toolchain, library):
+        done = _run(command, folder)
         chatter = _read_file_lists(os.fsdecode(done.stdout), request, outcome)
         message = done.stderr.decode(errors="replace").strip()
         if done.returncode:
@@ -63,6 +104,8 @@ def compile_library(request: Request, library: str) -> Outcome:
             logger.warning("the compiler says of %r:\n%s", request.sources[0], message)
     outcome.linked = [path for path in outcome.linked if os.path.dirname(path) != folder]
     outcome.error = _fault_of_result(request, library, outcome)
+    if outcome.error is None:
+        make_unique_symbols_ordinary(library)
     return outcome
 
 
@@ -72,8 +115,11 @@ def _fault_of_result(request: Request, library: str, outcome: Outcome) -> str | 
             header = file.read(18)
     except FileNotFoundError:
         header = b""
-    if header[:4] != b"\x7fELF" or header[16:] not in (b"\3\0", b"\0\3"):  # ET_DYN, in either byte order
-        return "the compiler made no shared library. Check CC and CXX, and remove flags such as -c, -E and -o"
+    if header[:6] != b"\x7fELF\2\1" or header[16:] != b"\3\0":  # 64-bit, little-endian, ET_DYN
+        return (
+            "the compiler made no shared library for a 64-bit machine. "
+            "Check CC and CXX, and remove flags such as -c, -E, -o and -m32"
+        )
     if not set(request.sources) <= set(outcome.headers):
         return (
             "the compiler did not list the headers that it read, so a change to one would go unseen. "
@@ -82,7 +128,7 @@ def _fault_of_result(request: Request, library: str, outcome: Outcome) -> str | 
     return None
 
 
-def _commands(request: Request, library: str) -> Iterator[list[str]]:
+def _commands(request: Request, toolchain: Toolchain, library: str) -> Iterator[list[str]]:
     """One command, unless C and C++ are mixed: then the C sources are compiled first."""
     linker = request.compilers[-1]
     inputs = []
@@ -91,9 +137,15 @@ def _commands(request: Request, library: str) -> Iterator[list[str]]:
             inputs.append(source)
         else:
             inputs.append(f"{library}.{index}.o")
-            yield [*_compile_command(request, request.compilers[0]), "-c", source, "-o", inputs[-1]]
+            yield [
+                *_compile_command(request, toolchain, request.compilers[0]),
+                "-c",
+                source,
+                "-o",
+                inputs[-1],
+            ]
     yield [
-        *_compile_command(request, linker),
+        *_compile_command(request, toolchain, linker),
         *_LINK_FLAGS,
         *inputs,
         "-o",
@@ -103,17 +155,20 @@ def _commands(request: Request, library: str) -> Iterator[list[str]]:
     ]
 
 
-def _compile_command(request: Request, compiler: Compiler) -> list[str]:
-    flags = request.flags
-    if len(request.compilers) > 1:  # each language gets only its own standard
-        flags = [f for f in flags if not f.startswith(("-std=", "--std=")) or ("++" in f) == compiler.is_cxx]
-    name = os.path.basename(compiler.programs[-1])
-    if "clang" not in name and any(part in name for part in ("gcc", "g++", "gnu")):
-        # Or GCC would list a system header by the target of a link, which may be pointed elsewhere.
+def _flags_for(request: Request, compiler: Compiler) -> list[str]:
+    """When C and C++ are mixed, each gets only its own -std."""
+    if len(request.compilers) == 1:
+        return request.flags
+    return [
+        f for f in request.flags if not f.startswith(("-std=", "--std=")) or ("++" in f) == compiler.is_cxx
+    ]
+
+
+def _compile_command(request: Request, toolchain: Toolchain, compiler: Compiler) -> list[str]:
+    flags = _flags_for(request, compiler)
+    if compiler.command in toolchain.gcc_commands:
+        # Without this GCC lists a system header by a symbolic link's target, and the link may change.
         flags = ["-fno-canonical-system-headers", *flags]
-        if compiler.is_cxx:
-            # Or a rebuilt op would share the statics of inline functions with its older, loaded self.
-            flags = ["-fno-gnu-unique", *flags]
     # -MMD, common in CFLAGS, would leave the system's headers out.
     return [word for word in (*compiler.command, *_COMPILE_FLAGS, *compiler.flags, *flags) if word != "-MMD"]
 
@@ -167,18 +222,6 @@ def _prerequisites(rule: str) -> list[str]:
 
     text = re.sub(r"(\\*)([ \t])", unescape, rule.removeprefix(_TARGET + ":"))
     return [path for path in text.replace("\\#", "#").replace("$$", "$").split("\0") if path] or [""]
-
-
-def tool_files(request: Request, linked: Iterable[str] = ()) -> list[str]:
-    """The programs that do the work, and files that flags name."""
-    files = [program for compiler in request.compilers for program in compiler.programs]
-    files += filter(None, map(shutil.which, ("as", "ld")))
-    files += [match[1] for word in request.arguments if (match := re.search(_FILE_OPTION, word))]
-    # GCC's real compilers lie by its start-up files. This finds them even behind a wrapper script.
-    for folder in {os.path.dirname(path) for path in linked if path.endswith("crtbeginS.o")}:
-        for place in (folder, folder.replace("/lib/gcc/", "/libexec/gcc/")):
-            files += [f"{place}/{'cc1plus' if c.is_cxx else 'cc1'}" for c in request.compilers]
-    return [path for path in files if os.path.isfile(path) and os.access(path, os.R_OK)]
 
 
 def _option_values(arguments: list[str], *options: str) -> list[str]:

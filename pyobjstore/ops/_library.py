@@ -12,6 +12,7 @@ import pyobjstore
 from pyobjstore.errors import BuildError
 from pyobjstore.ops._cache import Build
 from pyobjstore.ops._declarations import load_declarations
+from pyobjstore.ops._dependencies import same_dependencies
 from pyobjstore.ops._pointers import PointerParameter
 
 # Never unloaded: threads, callbacks and returned pointers may outlive the Library.
@@ -32,7 +33,7 @@ class Library:
         if any(path.endswith("/pyobjstore.h") for path in build.manifest["inputs"]):
             pyobjstore.c_library()
         try:
-            with loadable_path(build.library) as path:
+            with same_dependencies(build.manifest["inputs"]), loadable_path(build.library) as path:
                 symbols = ffi.dlopen(path, _OPEN_FLAGS)
         except OSError as error:
             os.stat(build.library)  # FileNotFoundError tells the caller that it was pruned

@@ -4,7 +4,7 @@ import pytest
 
 
 class CountingCompiler:
-    """A script that stands in for CC or CXX, and notes each run."""
+    """A script that stands in for CC or CXX, and notes each run that compiles."""
 
     def __init__(self, folder, real="cc"):
         self.path, self._log, self._real = folder / f"counting-{real}", folder / f"{real}.log", real
@@ -13,7 +13,10 @@ class CountingCompiler:
 
     def rewrite(self, before="", after=""):
         note = f"echo $$ >> {shlex.quote(str(self._log))}"
-        self.path.write_text(f'#!/bin/sh\n{note}\n{before}\n{self._real} "$@"\ns=$?\n{after}\nexit $s\n')
+        answer = f'case " $* " in *" -### "*) exec {self._real} "$@";; esac'
+        self.path.write_text(
+            f'#!/bin/sh\n{answer}\n{note}\n{before}\n{self._real} "$@"\ns=$?\n{after}\nexit $s\n'
+        )
         self.path.chmod(0o755)
 
     @property

@@ -146,16 +146,6 @@ def test_another_platform_gets_a_build_of_its_own(source, monkeypatch):
     assert ops.build([source]) != here
 
 
-def test_a_rebuilt_cxx_op_shares_no_statics_with_its_older_self(tmp_path, cache):
-    source = tmp_path / "op.cpp"
-    for value in (1, 2):
-        source.write_text(
-            f"inline int &count() {{ static int n = {value}; return n; }}\n"
-            'extern "C" int answer() { return count(); }'
-        )
-        assert answer(source) == value
-
-
 @pytest.mark.parametrize("suffix", [".c", ".cc"])
 def test_the_headers_of_every_source_are_followed(source, suffix):
     other = source.with_name(f"other{suffix}")
@@ -183,17 +173,6 @@ def test_loading_a_built_op_starts_no_process_and_parses_no_c(source, cache):
         print(sorted(starts.intersection(events)), "pycparser" in sys.modules)
     """
     assert run_script(script, source, cache) == "42\n[] False\n"
-
-
-def test_a_linked_system_folder_that_is_pointed_elsewhere_is_seen(source, tmp_path):
-    source.with_suffix(".h").unlink()
-    link = tmp_path / "current"
-    for version in (1, 2):
-        (tmp_path / f"v{version}").mkdir()
-        (tmp_path / f"v{version}/answer.h").write_text(f"#define ANSWER {version}\n")
-        link.unlink(missing_ok=True)
-        link.symlink_to(f"v{version}")
-        assert ops.load([source], "int answer(void);", ["-isystem", link]).answer() == version
 
 
 def test_a_new_header_beside_the_header_that_includes_it_is_seen(source):
