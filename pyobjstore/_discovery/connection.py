@@ -76,6 +76,7 @@ class Connection:
         opened = ffi.new("pos_store **")
         call(lib.pos_open, fd, _process_limits(), opened)
         self.handle = opened[0]
+        self.pointer = int(ffi.cast("uintptr_t", self.handle))  # the same, for csrc/handle/
         self.release = functools.partial(lib.pos_release, self.handle)
         self.claim = spill_folders.Claim(self.spill_folder, self.store_id, outlives_processes=bool(name))
         self._leaver = finalized_last(_Leaver(self.handle, self.claim))
