@@ -4,6 +4,8 @@ import subprocess
 
 import numpy as np
 
+from tests.namespaces import unshare
+
 KIB = 1 << 10
 MIB = 1 << 20
 # A slab's chunk, a few pages, a copied get, a mapped get, and a copy on several threads.
@@ -23,14 +25,9 @@ def allocated_bytes(store):
     return os.fstat(store._open().address.fd).st_blocks * 512
 
 
-def unshare(*options):
-    as_root = [] if os.geteuid() == 0 else ["--map-root-user"]
-    return ["unshare", *as_root, *options]
-
-
 def with_mounts(*commands):
     """A command prefix that runs `commands` in a mount namespace of its own first."""
-    return [*unshare("--mount"), "sh", "-ec", "; ".join([*commands, 'exec "$@"']), "sh"]
+    return unshare("--mount", setup=commands)
 
 
 def tmpfs(path, size):

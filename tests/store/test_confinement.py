@@ -6,11 +6,15 @@ import textwrap
 import pytest
 
 import pyobjstore
-from tests.store.helpers import MIB, ask, bind, kill, tmpfs, unshare, with_mounts
+from tests.namespaces import unshare
+from tests.store.helpers import MIB, ask, bind, kill, tmpfs, with_mounts
 from tests.support import eventually, run_script, start_script
 
-SMALL_SHM = with_mounts(tmpfs("/dev/shm", "64m"))
 NOBODY = 65534
+
+
+def small_shm():
+    return with_mounts(tmpfs("/dev/shm", "64m"))
 
 
 def test_a_job_needs_nothing_from_a_64_mb_dev_shm():
@@ -19,7 +23,7 @@ def test_a_job_needs_nothing_from_a_64_mb_dev_shm():
         ref = pyobjstore.put(np.ones(200 << 20, np.uint8))
         assert ref.get().all() and not pyobjstore.stats().spilled_objects and not os.listdir("/dev/shm")
     """
-    run_script(code, prefix=SMALL_SHM)
+    run_script(code, prefix=small_shm())
 
 
 def test_a_named_store_spills_when_it_or_others_fill_dev_shm(tmp_path):
@@ -44,7 +48,7 @@ def test_a_named_store_spills_when_it_or_others_fill_dev_shm(tmp_path):
         store.check()
         store.destroy()
     """
-    run_script(code, tmp_path, prefix=SMALL_SHM)
+    run_script(code, tmp_path, prefix=small_shm())
     assert list(tmp_path.iterdir()) == []
 
 
@@ -202,7 +206,7 @@ def test_an_ordinary_user_with_a_read_only_home_can_share_and_spill():
             assert pool.apply(pyobjstore.get, [ref]).all()
         assert all(copy.get().all() for copy in copies) and pyobjstore.stats().spilled_objects
     """)
-    run_script(code, env={"HOME": "/proc", "PYOBJSTORE_CAPACITY": "10MiB"}, prefix=SMALL_SHM)
+    run_script(code, env={"HOME": "/proc", "PYOBJSTORE_CAPACITY": "10MiB"}, prefix=small_shm())
 
 
 @pytest.mark.integration
