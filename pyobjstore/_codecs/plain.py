@@ -100,3 +100,8 @@ def is_head(start: bytes) -> bool:
         return False
     kind, header, _ = unpack_head(start)
     return kind == KIND_PICKLE and isinstance(header, list) and header[1:5] == [0, 0, [], _PLANS]
+
+
+def dumps(value: object) -> bytes | None:
+    """The pickle of a small value made of built-in types alone, or None for any other value."""
+    return _dump_container(value) or None
