@@ -1,11 +1,8 @@
-/* Array frames, for ops. pyobjstore/_frames.py defines the format; this is the part of msgpack that
+/* Array frames, for ops. docs/formats/values.md defines the format; this is the part of msgpack that
  * an array's header uses: [dtype, [length, ...], is Fortran order]. */
-#include <stdlib.h>
-
 #include "store.h"
 
 #define PREFIX_SIZE 8
-#define HEAD_MAX 704
 #define RETRY_SECONDS 30.0
 
 enum {
@@ -20,14 +17,22 @@ enum {
 
 static const uint8_t FRAME_START[] = {'P', 'O', 1, 1};
 
-/* Sets array->size from its dtype and shape. Returns false for anything but a plain numpy dtype. */
+static bool is_among(char letter, const char *letters) {
+    while (*letters && *letters != letter) letters++;
+    return *letters;
+}
+
+/* The size of the array's data. Returns false for anything but a plain numpy dtype. */
 static bool measure(const pos_array *array, uint64_t *size) {
     const char *dtype = array->dtype;
-    if (!memchr(dtype, 0, sizeof array->dtype) || strlen(dtype) < 3 || !strchr("<>|=", dtype[0]) ||
-        !strchr("biufcSUMm", dtype[1]) || dtype[2] < '0' || dtype[2] > '9' || array->dimensions < 0 ||
-        array->dimensions > POS_DIMENSIONS_MAX ||
-        __builtin_mul_overflow(strtoull(dtype + 2, NULL, 10), dtype[1] == 'U' ? 4 : 1, size))
+    if (!memchr(dtype, 0, sizeof array->dtype) || !is_among(dtype[0], "<>|=") ||
+        !is_among(dtype[1], "fiubcSUMm") || dtype[2] < '0' || dtype[2] > '9' || array->dimensions < 0 ||
+        array->dimensions > POS_DIMENSIONS_MAX)
         return false;
+    *size = 0;
+    for (const char *digit = dtype + 2; *digit >= '0' && *digit <= '9'; digit++)
+        if ((*size = *size * 10 + (uint64_t)(*digit - '0')) > OBJECT_SIZE_MAX) return false;
+    if (dtype[1] == 'U') *size *= 4;
     for (int axis = 0; axis < array->dimensions; axis++)
         if (array->shape[axis] > INT64_MAX || __builtin_mul_overflow(*size, array->shape[axis], size))
             return false;
@@ -39,23 +44,27 @@ static uint8_t *pack_big_endian(uint8_t *at, uint64_t value, int bytes) {
     return at;
 }
 
-static uint64_t pack_head(const pos_array *array, uint8_t head[HEAD_MAX]) {
-    size_t length = strlen(array->dtype);
-    uint8_t *at = head + PREFIX_SIZE;
+/* In its shortest form, as msgpack writes it, so that equal arrays have equal frames. */
+static uint8_t *pack_number(uint8_t *at, uint64_t value) {
+    int width = value <= UINT8_MAX ? 0 : value <= UINT16_MAX ? 1 : value <= UINT32_MAX ? 2 : 3;
+    if (value > INT8_MAX) *at++ = (uint8_t)(UINT8 + width);
+    return pack_big_endian(at, value, 1 << width);
+}
+
+uint64_t pos_array_head(const pos_array *array, char head[POS_ARRAY_HEAD_MAX]) {
+    uint8_t *start = (uint8_t *)head, *at = start + PREFIX_SIZE, *tag;
     *at++ = FIXARRAY | 3;
-    *at++ = (uint8_t)(FIXSTR | length);
-    at = (uint8_t *)memcpy(at, array->dtype, length) + length;
-    *at++ = ARRAY16;
-    at = pack_big_endian(at, (uint64_t)array->dimensions, 2);
-    for (int axis = 0; axis < array->dimensions; axis++) {
-        *at++ = UINT64;
-        at = pack_big_endian(at, array->shape[axis], 8);
-    }
+    *(tag = at++) = FIXSTR;
+    for (const char *letter = array->dtype; *letter; ++*tag) *at++ = (uint8_t)*letter++;
+    *at++ = (uint8_t)(array->dimensions < 16 ? FIXARRAY | array->dimensions : ARRAY16);
+    if (array->dimensions >= 16) at = pack_big_endian(at, (uint64_t)array->dimensions, 2);
+    for (int axis = 0; axis < array->dimensions; axis++) at = pack_number(at, array->shape[axis]);
     *at++ = array->fortran_order ? PACKED_TRUE : PACKED_FALSE;
-    uint32_t header_size = (uint32_t)(at - head - PREFIX_SIZE);
+    uint32_t size = (uint32_t)(at - start), header_size = size - PREFIX_SIZE;
     memcpy(head, FRAME_START, sizeof FRAME_START);
     memcpy(head + sizeof FRAME_START, &header_size, sizeof header_size);
-    return ROUND_UP((uint64_t)(at - head), 64);
+    memset(at, 0, ROUND_UP(size, 64) - size);
+    return ROUND_UP(size, 64);
 }
 
 typedef struct {
@@ -92,7 +101,7 @@ static bool unpack_header(reader *from, pos_array *array) {
 pos_status pos_array_parse(void *frame, uint64_t frame_size, pos_array *array) {
     uint8_t *bytes = frame;
     uint32_t header_size;
-    memset(array, 0, sizeof *array);
+    memset(array->dtype, 0, sizeof array->dtype);
     if (frame_size >= PREFIX_SIZE && !memcmp(bytes, FRAME_START, sizeof FRAME_START)) {
         memcpy(&header_size, bytes + sizeof FRAME_START, sizeof header_size);
         uint64_t head_size = ROUND_UP((uint64_t)header_size + PREFIX_SIZE, 64);
@@ -114,11 +123,11 @@ pos_id pos_array_put(pos_store *store, const pos_array *array, const pos_naming 
     uint64_t size;
     if (!measure(array, &size) || size != array->size)
         return fail(POS_INVALID, "the array's dtype and shape do not describe its %lu bytes", array->size);
-    uint8_t head[HEAD_MAX] = {0};
-    uint64_t head_size = pack_head(array, head);
+    char head[POS_ARRAY_HEAD_MAX];
+    uint64_t head_size = pos_array_head(array, head);
     double deadline = os_now_seconds() + RETRY_SECONDS;
     pos_id result;
-    do result = pos_put(store, (const char *)head, head_size, array->data, size, naming);
+    do result = pos_put(store, head, head_size, array->data, size, naming);
     while (worth_retrying(result, deadline));
     return result;
 }

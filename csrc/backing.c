@@ -13,7 +13,7 @@ int backing_descriptor(pos_store *store) {
     int fd = store->fd, error = os_describe(fd, &file);
     if (!error && file.device == store->file.device && file.inode == store->file.inode) return fd;
     if ((error && error != EBADF) || os_now_ms() < store->next_fd_search_ms) return -1;
-    int found = os_find_open_file(&store->file);
+    int found = os_move_aside(os_find_open_file(&store->file));
     if (found < 0) {
         store->next_fd_search_ms = os_now_ms() + 1000;
         return -1;

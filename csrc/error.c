@@ -16,6 +16,12 @@ pos_status fail(pos_status status, const char *format, ...) {
     return status;
 }
 
+/* A miss is an everyday answer, and formatting would take longer than the search. */
+pos_status fail_unnamed(const char *name) {
+    stpcpy(stpcpy(stpcpy(message, "no object is named '"), name), "'");
+    return POS_NOT_FOUND;
+}
+
 pos_status fail_system(int error, const char *action) {
     const char *advice = error == EMFILE   ? ". Close some files, or raise `ulimit -n`"
                          : error == ENOMEM ? ". Check free memory, `ulimit -v` and vm.max_map_count"

@@ -90,6 +90,11 @@ int pos_memory_file(const char *name) {
     return fd < 0 ? fail_system(-fd, "make a file in memory") : fd;
 }
 
+int pos_set_aside(int fd) {
+    int copy = os_set_aside(fd);
+    return copy < 0 ? fail_system(-copy, "keep a file open") : copy;
+}
+
 pos_status pos_identify(int fd, pos_identity *identity) {
     shared_label label;
     store_plan plan;

@@ -46,24 +46,26 @@ pos_status pos_try_release(pos_store *store, pos_id id) {
     return POS_OK;
 }
 
-static pos_id add_ticket(pos_store *store, pos_id id) {
+static pos_id add_ticket(pos_store *store, pos_id id, uint32_t pipe) {
     uint32_t slot = record_find(store, id), index;
-    pos_status status = slot ? link_add(store, id, 0, 0, &index) : fail_stale();
+    pos_status status = slot ? link_add(store, id, 0, pipe, &index) : fail_stale();
     if (!slot || status) return status;
     record_settle(store, slot);
     return make_id(LINK(store, index)->generation, index);
 }
 
-pos_id pos_ticket(pos_store *store, pos_id id) {
+pos_id pos_ticket_for_pipe(pos_store *store, pos_id id, uint32_t inode) {
     pos_id result = store_enter(store);
     if (result) return result;
-    result = add_ticket(store, id);
+    result = add_ticket(store, id, inode);
     store_leave(store);
     return result;
 }
 
+pos_id pos_ticket(pos_store *store, pos_id id) { return pos_ticket_for_pipe(store, id, 0); }
+
 pos_id pos_try_ticket(pos_store *store, pos_id id) {
-    return store_try_enter(store) ? store_leave_at_once(store, add_ticket(store, id)) : POS_SLOW;
+    return store_try_enter(store) ? store_leave_at_once(store, add_ticket(store, id, 0)) : POS_SLOW;
 }
 
 pos_status pos_delete(pos_store *store, pos_id id) {

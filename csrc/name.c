@@ -31,8 +31,6 @@ uint32_t name_slot(pos_store *store, uint32_t index) {
     return index ? slot_of(NAME(store, index)->object) : 0;
 }
 
-pos_status fail_unnamed(const char *text) { return fail(POS_NOT_FOUND, "no object is named '%s'", text); }
-
 void name_reindex(pos_store *store) {
     memset(TABLE(store, TABLE_BUCKETS, uint32_t), 0, COUNT(store, TABLE_BUCKETS) * sizeof(uint32_t));
     DERIVED(store)->free_name = 0;

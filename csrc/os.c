@@ -127,12 +127,20 @@ void os_thread_pull(pthread_t thread) {
 
 /* ---- Files ---- */
 
-int os_duplicate(int fd) { return descriptor_or_errno(fcntl(fd, F_DUPFD_CLOEXEC, 3)); }
+static int duplicate(int fd, int lowest) { return descriptor_or_errno(fcntl(fd, F_DUPFD_CLOEXEC, lowest)); }
+
+int os_set_aside(int fd) {
+    /* Nothing can be read or written at the last offset. Not every file system lets us go that far. */
+    if (lseek(fd, INT64_MAX, SEEK_SET) < 0) lseek(fd, 0, SEEK_END);
+    /* From 64 on the kernel must grow its table, which stalls a process with threads for over 10 ms. */
+    int high = duplicate(fd, 48);
+    return high < 0 ? duplicate(fd, STDERR_FILENO + 1) : high;
+}
 
 /* In a program that runs with a standard stream closed, its output would otherwise land in our file. */
 static int above_standard_streams(long fd) {
     if (fd < 0 || fd > STDERR_FILENO) return descriptor_or_errno(fd);
-    int moved = os_duplicate((int)fd);
+    int moved = duplicate((int)fd, STDERR_FILENO + 1);
     close((int)fd);
     return moved;
 }
@@ -142,6 +150,13 @@ int os_memory_file(const char *name) {
     int error = fd < 0 ? 0 : ERRNO_OF(fchmod(fd, 0600));
     if (error) close(fd);
     return error ? -error : fd;
+}
+
+int os_move_aside(int fd) {
+    int moved = fd < 0 ? fd : os_set_aside(fd);
+    if (moved < 0) return fd;
+    close(fd);
+    return moved;
 }
 
 int os_reopen(int fd) {

@@ -33,7 +33,8 @@ void os_thread_pull(pthread_t thread); /* to the caller's CPU */
 
 /* Those that open a file return its descriptor, or minus an errno. */
 int os_memory_file(const char *name);
-int os_duplicate(int fd);
+int os_set_aside(int fd);                   /* see pos_set_aside */
+int os_move_aside(int fd);                  /* the same in place of `fd`, if it can; passes an error on */
 int os_reopen(int fd);                      /* a new open file description, so its locks are its own */
 int os_find_open_file(const os_file *file); /* through any process that has it open */
 int os_open_private_folder(const char *path, bool create);

@@ -26,7 +26,7 @@ static void close_pagemap(spare_mappings *spares) {
 
 static int open_pagemap(spare_mappings *spares) {
     spares->pagemap = (os_file){0};
-    int fd = spares->pagemap_fd = os_open_in(AT_FDCWD, "/proc/self/pagemap", O_RDONLY);
+    int fd = spares->pagemap_fd = os_move_aside(os_open_in(AT_FDCWD, "/proc/self/pagemap", O_RDONLY));
     int error = fd < 0 ? -fd : os_describe(fd, &spares->pagemap);
     if (error && fd >= 0) os_close(fd);
     return error;

@@ -43,7 +43,7 @@ void store_release(pos_store *store) {
 static pos_status map_store(pos_store *store, int fd) {
     pos_status status = label_read(fd, &store->label, &store->plan, &store->file);
     if (status) return status;
-    store->fd = os_duplicate(fd);
+    store->fd = os_set_aside(fd);
     if (store->fd < 0) return fail_system(-store->fd, "open the store");
     if (!(store->header = os_map_aligned(store->plan.file_size, true, fd, 0)) ||
         !(store->uses = os_map(NULL, uses_size(store), false, -1, 0)))

@@ -123,6 +123,7 @@ static inline bool is_due(int64_t *last, int64_t now, int64_t interval) {
 
 /* error.c (unlocked) */
 pos_status fail(pos_status status, const char *format, ...) __attribute__((format(printf, 2, 3)));
+pos_status fail_unnamed(const char *name); /* a valid name */
 pos_status fail_system(int error, const char *action);
 static inline double in_mib(uint64_t bytes) { return (double)bytes / (double)MIB; }
 
@@ -206,7 +207,6 @@ void name_settle(pos_store *store, uint32_t index);
 void name_reindex(pos_store *store);
 void name_announce(pos_store *store);
 uint32_t name_slot(pos_store *store, uint32_t index); /* of its object, or 0; accepts index 0 */
-pos_status fail_unnamed(const char *text);            /* unlocked */
 pos_status name_validate(const char *text);           /* unlocked */
 
 /* session.c (unlocked) */

@@ -22,6 +22,7 @@ extern "C" {
 #define POS_SMALL_MAX 16384
 #define POS_COPY_MAX 262144 /* up to here a copy is cheaper than a mapping */
 #define POS_DIMENSIONS_MAX 64
+#define POS_ARRAY_HEAD_MAX 704
 
 typedef enum {
     POS_OK = 0,
@@ -121,6 +122,8 @@ pos_id pos_array_put(pos_store *store, const pos_array *array, const pos_naming 
 /* Waits for a named array. array->data is valid until the caller closes `view`. */
 pos_status pos_array_get(pos_store *store, const char *name, double timeout_seconds,
                          pos_array *array, pos_view **view);
+/* Writes what comes before a valid array's data in its frame, and returns the size of that. */
+uint64_t pos_array_head(const pos_array *array, char head[POS_ARRAY_HEAD_MAX]);
 /* Describes the array in a frame; POS_INVALID if the frame holds anything else. */
 pos_status pos_array_parse(void *frame, uint64_t frame_size, pos_array *array);
 
@@ -130,6 +133,9 @@ pos_id pos_hold(pos_store *store, pos_id id); /* returns `id` */
 void pos_release(pos_store *store, pos_id id); /* ignores a status or 0 */
 /* A ticket keeps an object alive, whatever process dies, until it is redeemed. */
 pos_id pos_ticket(pos_store *store, pos_id id);
+/* A ticket that also ends once no process has the pipe or socket with this inode number open.
+ * With 0, a plain ticket. */
+pos_id pos_ticket_for_pipe(pos_store *store, pos_id id, uint32_t inode);
 /* Takes a hold, and uses the ticket up if nobody has yet. */
 pos_id pos_redeem(pos_store *store, pos_id id, pos_id ticket);
 /* Ends the object for everyone. Views of it stay valid. */
@@ -221,6 +227,9 @@ typedef struct {
 
 /* A new, empty file in memory that only this user can open. Returns its descriptor. */
 int pos_memory_file(const char *name);
+/* Returns a copy of `fd` that a stray small number does not reach, and that exec closes. From here on,
+ * a stray read or write misses the file's content through either of them. */
+int pos_set_aside(int fd);
 /* Makes an empty file a store. Does nothing if another process got there first. */
 pos_status pos_format(int fd, const pos_identity *identity);
 /* Reads a store's identity without joining it. POS_NOT_FOUND if the file is not formatted yet. */

@@ -50,6 +50,14 @@ static bool parse_frame(const uint8_t *data, size_t size) {
         long double bytes = (long double)strtoull(array.dtype + 2, NULL, 10) * (array.dtype[1] == 'U' ? 4 : 1);
         for (int axis = 0; axis < array.dimensions; axis++) bytes *= array.shape[axis];
         REQUIRE(bytes == array.size);
+
+        /* Its head, written anew, describes the same array. */
+        char head[POS_ARRAY_HEAD_MAX];
+        pos_array again;
+        uint64_t head_size = pos_array_head(&array, head);
+        REQUIRE(head_size <= start && !pos_array_parse(head, head_size + array.size, &again));
+        REQUIRE(!strcmp(again.dtype, array.dtype) && again.fortran_order == array.fortran_order && again.dimensions == array.dimensions);
+        REQUIRE(!memcmp(again.shape, array.shape, (size_t)array.dimensions * sizeof *array.shape));
     }
     free(frame);
     return !status;

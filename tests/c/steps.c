@@ -268,6 +268,8 @@ int __wrap_ioctl(int fd, unsigned long request, void *argument) {
     return is_refused(NO_PAGEMAP_SCAN, ENOTTY) || fails("ioctl", ENOMEM, EINVAL) ? -1 : ioctl(fd, request, argument);
 }
 
+off_t __wrap_lseek(int fd, off_t offset, int origin) { return fails("lseek", EINVAL, EINVAL) ? -1 : lseek(fd, offset, origin); }
+
 int __wrap_ftruncate(int fd, off_t size) { return blocking_fails("ftruncate", EFBIG, EIO) ? -1 : ftruncate(fd, size); }
 
 int __wrap_flock(int fd, int operation) { return blocking_fails("flock", ENOLCK, EINVAL) ? -1 : flock(fd, operation); }
