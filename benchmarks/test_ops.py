@@ -35,7 +35,9 @@ def count_compiles(folder, pause=0):
     """Points CC at a script that notes each run in the returned file."""
     script, log = Path(folder, "cc"), Path(folder, "log")
     log.write_text("")
-    script.write_text(f'#!/bin/sh\necho >> {shlex.quote(str(log))}\nsleep {pause}\nexec cc "$@"\n')
+    note = f"echo >> {shlex.quote(str(log))}; sleep {pause}"
+    # With -### the compiler only says what it would do.
+    script.write_text(f'#!/bin/sh\ncase "$*" in *-###*) ;; *) {note};; esac\nexec cc "$@"\n')
     script.chmod(0o755)
     os.environ["CC"] = str(script)
     return log

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING
 
 from pyobjstore import _old_names, limits
 from pyobjstore._discovery import job as _job
+from pyobjstore._store import ref as _ref_module
 from pyobjstore._store.api import (
     c_library,
     check,
@@ -60,7 +61,7 @@ if TYPE_CHECKING:
     from pyobjstore.registry import Registry
     from pyobjstore.remote import serve
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 # Imported on first use, which keeps `import pyobjstore` quick.
 _LAZY = {
@@ -141,5 +142,7 @@ def __dir__() -> list[str]:
 
 
 _old_names.install()
+# The store knows nothing of the network code, which lies above it and is loaded only when it is needed.
+_ref_module.reach_other_machines_with(lambda: lazy.module("pyobjstore.remote"))
 # The job begins with its first import, so that this process keeps its workers' results alive.
 _job.anchor()

@@ -7,12 +7,11 @@
            8   header, msgpack; then zeros up to a multiple of 64
                body
 
-An array's header is [dtype, shape, is Fortran order]. csrc/array.c reads and writes that kind for ops.
+An array's header is [dtype, shape, is Fortran order]. csrc/array.c reads and writes that kind for C.
 """
 
 from __future__ import annotations
 
-import functools
 import pickle
 import struct
 from collections.abc import Callable, Sequence
@@ -21,6 +20,7 @@ from typing import TYPE_CHECKING, Any, Protocol
 import msgpack
 import numpy as np
 
+from pyobjstore._system.handle import Handle as Handle  # a frame names the Refs in its value by index
 from pyobjstore.errors import StoreError
 
 if TYPE_CHECKING:
@@ -34,17 +34,6 @@ PADDING = [bytes(count) for count in range(ALIGNMENT)]
 
 _MAGIC = b"PO"
 _PREFIX = struct.Struct("<2sBBI")
-_ARRAY_START = _MAGIC + bytes([VERSION, KIND_ARRAY])
-
-
-# Shape, dtype, offset in the frame, and order. A plain tuple, since those unpack fastest.
-ArrayLayout = tuple[tuple[int, ...], "np.dtype[Any]", int, Any]
-
-
-class Handle:
-    """The base of Ref. A frame names the handles inside its value by index."""
-
-    __slots__ = ()
 
 
 class FrameWriter(Protocol):
@@ -108,55 +97,23 @@ def is_plain_array(value: object) -> bool:
 
 
 def array_head(dtype: np.dtype[Any], shape: tuple[int, ...], fortran: bool) -> bytes:
-    if is_plain_dtype(dtype):
-        return plain_array_head(dtype, shape, fortran)[0]
-    return pack_head(KIND_ARRAY, [pickle.dumps(dtype, protocol=5), shape, fortran])
-
-
-@functools.lru_cache(maxsize=4096)
-def plain_array_head(
-    dtype: np.dtype[Any], shape: tuple[int, ...], fortran: bool
-) -> tuple[bytes, ArrayLayout]:
-    head = pack_head(KIND_ARRAY, [dtype.str, shape, fortran])
-    return head, (shape, dtype, len(head), "F" if fortran else "C")
-
-
-def array_layout(frame: bytes | memoryview) -> ArrayLayout | None:
-    """The layout of the array in a frame, or None if it holds another kind of value."""
-    if frame[:4] != _ARRAY_START:
-        return None
-    head = bytes(frame[: head_size(frame)])
-    layout = _parse_array_head(head)
-    # The names of a dtype can be changed in place, so each value gets its own.
-    return _parse_array_head.__wrapped__(head) if layout[1].names else layout
-
-
-@functools.lru_cache(maxsize=4096)
-def _parse_array_head(head: bytes) -> ArrayLayout:
-    _, header, offset = unpack_head(head)
-    try:
-        described, shape, fortran = header
-        if isinstance(described, bytes):
-            described = pickle.loads(described)
-        dtype = np.dtype(described)
-        if dtype.hasobject or not all(type(length) is int and length >= 0 for length in shape):
-            raise ValueError(f"dtype {dtype} with shape {shape}")
-    except Exception as error:
-        raise StoreError(f"this array's header is damaged: {error}") from error
-    return tuple(shape), dtype, offset, "F" if fortran else "C"
+    described = dtype.str if is_plain_dtype(dtype) else pickle.dumps(dtype, protocol=5)
+    return pack_head(KIND_ARRAY, [described, shape, fortran])
 
 
 def read_array(frame: bytes | memoryview) -> NDArray[Any]:
     """The array in a frame, on the frame's own memory."""
-    layout = array_layout(frame)
-    if layout is None:
-        raise StoreError(f"this value is not an array: its kind is {unpack_head(frame)[0]}")
-    return array_at(frame, layout)
-
-
-def array_at(frame: bytes | memoryview, layout: ArrayLayout) -> NDArray[Any]:
-    shape, dtype, offset, order = layout
+    kind, header, offset = unpack_head(frame)
+    if kind != KIND_ARRAY:
+        raise StoreError(f"this value is not an array: its kind is {kind}")
     try:
-        return np.ndarray(shape, dtype, frame, offset, None, order)
+        described, shape, fortran = header
+        dtype = np.dtype(pickle.loads(described) if isinstance(described, bytes) else described)
+        if dtype.hasobject or not all(type(length) is int and length >= 0 for length in shape):
+            raise ValueError(f"dtype {dtype} with shape {shape}")
+    except Exception as error:
+        raise StoreError(f"this array's header is damaged: {error}") from error
+    try:
+        return np.ndarray(shape, dtype, frame, offset, None, "F" if fortran else "C")
     except (TypeError, ValueError) as error:
         raise StoreError(f"this array is truncated or damaged: {error}") from error

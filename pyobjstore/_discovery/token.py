@@ -19,7 +19,9 @@ from pyobjstore.errors import InvalidArgumentError
 
 GRANT_BYTES = 16
 HOST_MAX = 80  # what the longest token leaves of a name's 255 bytes and a pickle's 400
+WEAK_PREFIX = ".pyobjstore/weak/"  # a name that starts so does not keep its object alive
 
+_COPY_PREFIX = WEAK_PREFIX + "="
 _VERSION = 1
 # version, store id, object id, size, ticket, pid, descriptor, machine
 _FIELDS = struct.Struct("<B12sqQqIh5s")
@@ -98,6 +100,21 @@ def decode(text: str) -> Token:
     except (ValueError, TypeError, AttributeError, struct.error) as error:
         raise InvalidArgumentError(f"{text!r:.60} is not a Ref's token") from error
     raise InvalidArgumentError(f"this Ref has format version {packed[0]}, not {_VERSION}: upgrade pyobjstore")
+
+
+def original_of(token: Token) -> Token:
+    """What a copy of the token's object remembers, whichever process sent the token."""
+    first = token.original or token
+    return first._replace(address=first.address._replace(pid=0, fd=-1), ticket=0)
+
+
+def copy_name(token: Token) -> str:
+    """The weak name of a copy of the token's object. It is how a Ref to that copy learns the original."""
+    return _COPY_PREFIX + encode(original_of(token))
+
+
+def original_named(name: str) -> Token | None:
+    return decode(name.removeprefix(_COPY_PREFIX)) if name.startswith(_COPY_PREFIX) else None
 
 
 def _decode_source(text: str) -> Source:

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 from pyobjstore._discovery import connection as _connection
-from pyobjstore._store.store import Store
+from pyobjstore._store.store import Store, store_on
 from pyobjstore._system.binding import LIBRARY_PATH, ffi, warn
 from pyobjstore.errors import Error
 
@@ -48,13 +48,13 @@ _global_library: object = None
 
 def job_store() -> Store:
     """The store that this process shares with the rest of its job."""
-    return _connection.to_job().as_store()
+    return store_on(_connection.to_job())
 
 
 def stores(on_error: Callable[[str, Error], None] | None = None) -> list[Store]:
     """This user's stores on this machine. One that cannot be opened goes to `on_error`, or is logged."""
     report = on_error or (lambda name, error: warn(f"skipping the store {name!r}: {error}"))
-    return [connection.as_store() for connection in _connection.to_all(report)]
+    return list(map(store_on, _connection.to_all(report)))
 
 
 def get_include() -> str:

@@ -11,8 +11,8 @@ import numpy as np
 from pyobjstore._codecs import frames
 from pyobjstore._discovery.connection import Connection
 from pyobjstore._store.ref import Ref, acquire
-from pyobjstore._store.views import View
-from pyobjstore._system.binding import call, ffi, finalized_last, lib
+from pyobjstore._system.binding import call, ffi, lib
+from pyobjstore._system.handle import View
 from pyobjstore.errors import InvalidArgumentError, StoreError
 from pyobjstore.limits import format_size
 
@@ -34,9 +34,8 @@ class FrameDraft:
         self._ref: Ref[Any] | None = None
         view = View(connection)
         flags = lib.POS_MUTABLE if mutable else 0
-        call(lib.pos_create, connection.handle, nbytes, flags, children, len(children), view.slot)
+        call(lib.pos_create, connection.handle, nbytes, flags, children, len(children), _slot(view))
         self._view: View | None = view
-        self._view_box = finalized_last(view)  # a finalizer in a cycle may still use this draft
 
     def write(self, offset: int, buffer: Any) -> None:
         self.write_many([offset], [buffer])
@@ -47,21 +46,21 @@ class FrameDraft:
             raise InvalidArgumentError(f"{len(offsets)} offsets were given for {len(buffers)} buffers")
         sources = list(map(ffi.from_buffer, buffers))
         view = self._open_view()
-        call(lib.pos_write, view.slot[0], list(offsets), sources, list(map(len, sources)), len(sources))
+        call(lib.pos_write, _slot(view)[0], list(offsets), sources, list(map(len, sources)), len(sources))
 
     @property
     def memory(self) -> memoryview:
         """The draft's bytes, for filling in place. What was not written reads as zeros."""
         view = self._open_view()
-        call(lib.pos_expose, view.slot[0])
-        return view.memory()
+        call(lib.pos_expose, _slot(view)[0])
+        return view.bytes().data
 
     def fill(self, function: Callable[[memoryview], object]) -> None:
         """Calls `function` with the draft's bytes. It is quicker than `memory`, because they are only lent:
         nothing may use them once `function` has returned."""
         view = self._open_view()
-        call(lib.pos_lend, view.slot[0])
-        function(view.memory())
+        call(lib.pos_lend, _slot(view)[0])
+        function(view.bytes().data)
 
     @property
     def ref(self) -> Ref[Any]:
@@ -74,16 +73,16 @@ class FrameDraft:
         if self._ref is None:
             view = self._open_view()
             try:
-                self._ref = acquire(self._connection, self.nbytes, lib.pos_seal, view.slot[0], self._naming)
+                self._ref = acquire(self._connection, self.nbytes, lib.pos_seal, _slot(view)[0], self._naming)
             finally:
                 self.discard()
         return self._ref
 
     def discard(self) -> None:
         """Abandons the draft, unless it is sealed."""
-        view, self._view, self._view_box = self._view, None, None
+        view, self._view = self._view, None
         if view is not None:
-            lib.pos_discard(view.slot[0])
+            lib.pos_discard(_slot(view)[0])
 
     def _open_view(self) -> View:
         if self._view is None:
@@ -139,3 +138,7 @@ class Draft(FrameDraft):
         # An idle draft must not keep the object's memory.
         self._array = None
         super().discard()
+
+
+def _slot(view: View) -> Any:
+    return ffi.cast("pos_view **", view.slot)

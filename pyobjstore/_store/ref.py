@@ -1,25 +1,23 @@
-"""Ref: a handle that keeps its object alive, and the way from a handle to a value."""
+"""Ref: a handle that keeps its object alive, and that travels between processes as a pickle.
+
+Its base, csrc/handle/handle.c, owns the hold and has `get` and `frame`.
+"""
 
 from __future__ import annotations
 
 import contextlib
+import sys
 from collections.abc import Callable
-from itertools import starmap
-from types import MethodType
+from types import FrameType
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
-import numpy as np
-
-from pyobjstore import origins
-from pyobjstore._codecs import frames
 from pyobjstore._discovery import connection as _connection
 from pyobjstore._discovery import token as _token
 from pyobjstore._discovery.connection import Connection
+from pyobjstore._store import servers
 from pyobjstore._store.arguments import OWN_PREFIX
-from pyobjstore._store.reading import allocate, value_in
-from pyobjstore._store.views import View
-from pyobjstore._system import lazy
-from pyobjstore._system.binding import CHARS, call, ffi, lib, retry, text
+from pyobjstore._system import handle, lazy
+from pyobjstore._system.binding import call, ffi, lib, text
 from pyobjstore.errors import Error, InvalidArgumentError, ObjectNotFoundError
 from pyobjstore.limits import format_size
 
@@ -28,75 +26,35 @@ if TYPE_CHECKING:
 
 T_co = TypeVar("T_co", covariant=True)
 
-_COPY_MAX: int = lib.POS_COPY_MAX
-_MAP_SHARED: int = lib.POS_MAP_SHARED
-_buffer = ffi.buffer
-_map = lib.pos_map
-_read = lib.pos_read
-_ndarray = np.ndarray
-_NOTHING = object  # a C call without effect
+# By the name of a module that pickles Refs: a function that knows what becomes of its pickles. It gets the
+# Ref and the frame that called pickle, and returns a reduction, or None for the usual one.
+CARRIERS: dict[str, Callable[[Ref[Any], FrameType], tuple[Any, ...] | None]] = {}
+
+_remote: Callable[[], Any]
 
 
-class Ref(frames.Handle, Generic[T_co]):
+class Ref(handle.Handle, Generic[T_co]):
     """A handle to a stored object. The object lives while a Ref to it exists anywhere."""
 
-    # `__del__` is a slot that holds a C call: a finalizer written in Python would swallow a Ctrl-C,
-    # and lose the hold. Only a Ref to a copy from another machine has `_original`.
-    __slots__ = (
-        "__del__",
-        "__weakref__",
-        "_connection",
-        "_id",
-        "_layout",
-        "_original",
-        "_unresolved",
-        "nbytes",
-    )
+    # Without a connection, `_unresolved` names the object. Only a Ref to a copy from another machine has
+    # `_original`.
+    __slots__ = ("__weakref__", "_original", "_unresolved")
 
-    def __init__(self, connection: Connection | None, object_id: int, nbytes: int) -> None:
-        """Holds nothing until `_take`. Without a connection, `_unresolved` names the object."""
-        self._connection = connection
-        self._id = object_id
-        self._layout: frames.ArrayLayout | None = None
-        self.__del__: Callable[[], object] = _NOTHING
-        self.nbytes = nbytes
-        """The size of the stored object."""
+    if TYPE_CHECKING:
+        _unresolved: _token.Token
+        _original: _token.Token
 
-    def get(self, *, readonly: bool = False, shared: bool = False, device: Any = None) -> T_co:
-        """The value, as the caller's own. With `shared`, a mutable array on the store's own pages."""
-        value: T_co
-        if device is None:
-            value = self._get(readonly, shared)
-        else:
-            value = lazy.module("pyobjstore._codecs.to_device").load(self, device)
-        return value
+        def get(self, *, readonly: bool = False, shared: bool = False, device: Any = None) -> T_co: ...
 
-    def _get(self, readonly: bool, shared: bool) -> Any:
-        handle = (self._connection or self._resolve()).handle
-        size = self.nbytes
-        if shared and not self.mutable:
+    def _get_elsewhere(self, readonly: bool, shared: bool, device: Any) -> Any:
+        """A get whose value lies on a device, or on the store's own pages."""
+        if device is not None:
+            return lazy.module("pyobjstore._codecs.to_device").load(self, device)
+        if not shared:
+            return self.get(readonly=readonly)
+        if not self.mutable:
             raise InvalidArgumentError("shared=True needs an object that was created with mutable=True")
-        if size > _COPY_MAX or shared:
-            buffer, start = self.frame(shared=shared), 0
-        else:
-            memory = allocate(CHARS, size + 63)
-            start = _read(handle, self._id, memory, size)
-            if start < 0:
-                start = retry(start, _read, handle, self._id, memory, size)
-            buffer = _buffer(memory)
-        layout = self._layout
-        if layout is None or readonly or layout[3] == "F":
-            return value_in(buffer, start, size, readonly, self)
-        return _ndarray(layout[0], layout[1], buffer, start + layout[2])
-
-    def frame(self, *, shared: bool = False) -> memoryview:
-        """The object's serialized form: private and writable, or with `shared` the store's own pages."""
-        connection = self._connection or self._resolve()
-        view = View(connection)
-        arguments = connection.handle, self._id, _MAP_SHARED if shared else 0, view.slot
-        if status := _map(*arguments):
-            retry(status, _map, *arguments)
-        return view.memory()
+        return _decode(self.frame(shared=True), 0, self.nbytes, readonly, self)
 
     def refs(self) -> list[Ref[Any]]:
         """The Refs inside the object, in the order by which its frame names them."""
@@ -130,7 +88,9 @@ class Ref(frames.Handle, Generic[T_co]):
     @property
     def store(self) -> Store:
         """The store that holds the object."""
-        return self._resolve().as_store()
+        from pyobjstore._store.store import store_on  # each of the two classes leads to the other
+
+        return store_on(self._resolve())
 
     @property
     def token(self) -> str:
@@ -142,18 +102,6 @@ class Ref(frames.Handle, Generic[T_co]):
         """The Ref that `token` names. If the object is gone, only `get` says so."""
         return load(token)
 
-    def _take(self, function: Callable[..., int], *args: object) -> int:
-        """Makes a C call that returns a hold, and owns the result."""
-        release = self._connection.release  # type: ignore[union-attr]
-        # After a plain call Python could raise KeyboardInterrupt before it assigned, and lose the hold.
-        (self._id,) = starmap(function, (args,))
-        try:
-            self.__del__ = MethodType(release, self._id)
-        except BaseException:  # Ctrl-C, between that call and the assignment
-            self.__del__ = MethodType(release, self._id)
-            raise
-        return self._id
-
     def _describe(self) -> Any:
         info = ffi.new("pos_object_info *")
         call(lib.pos_describe, self._resolve().handle, self._id, info)
@@ -163,16 +111,27 @@ class Ref(frames.Handle, Generic[T_co]):
         if self._connection is None:
             return self._unresolved._replace(ticket=ticket)
         original = getattr(self, "_original", None)
-        return origins.signed(
-            _token.Token(self._connection.address, self._id, self.nbytes, ticket, b"", None, original)
-        )
+        token = _token.Token(self._connection.address, self._id, self.nbytes, ticket, b"", None, original)
+        server = servers.of_this_job()
+        return server.sign(token) if server else token
+
+    def _token_with_ticket(self, pipe: int = 0) -> str:
+        """A token that keeps the object alive until it is loaded, or the pipe with this inode is closed."""
+        if self._connection is None:
+            ticket = self._unresolved.ticket  # it is still the pickle that it came as
+        else:
+            try:
+                ticket = self._ticket(pipe)
+            except ObjectNotFoundError:
+                ticket = 0  # a stale Ref pickles, and stays stale
+        return _token.encode(self._as_token(ticket))
 
     def _resolve(self) -> Connection:
         """Takes the hold that this Ref lacks, or says why it cannot."""
         if self._connection is None and not self._hold_here():
             if not self.is_remote:
                 raise ObjectNotFoundError(_explain_missing_store(self._unresolved))
-            self._take_hold(_remote().fetch(self._unresolved), origins.original_of(self._unresolved))
+            self._take_hold(_remote().fetch(self._unresolved), _token.original_of(self._unresolved))
         assert self._connection is not None
         return self._connection
 
@@ -196,11 +155,7 @@ class Ref(frames.Handle, Generic[T_co]):
     def _take_hold(self, held: Ref[Any], original: _token.Token | None) -> None:
         if original and (original.address.store_id, original.object_id) != held._key():
             self._original = original
-        # No call between the test and the assignments, so of two racing threads only one gives its hold.
-        if self._connection is None:
-            self._id = held._id
-            self._connection = held._connection
-            self.__del__, held.__del__ = held.__del__, _NOTHING
+        self._take_from(held)
 
     def _key(self) -> tuple[str, int]:
         """Where the object is now."""
@@ -219,15 +174,12 @@ class Ref(frames.Handle, Generic[T_co]):
     def __hash__(self) -> int:
         return hash(self._identity())
 
-    def __reduce__(self) -> tuple[Callable[[str], Ref[Any]], tuple[str]]:
-        if self._connection is None:
-            ticket = self._unresolved.ticket  # it is still the pickle that it came as
-        else:
-            try:
-                ticket = call(lib.pos_ticket, self._connection.handle, self._id)
-            except ObjectNotFoundError:
-                ticket = 0  # a stale Ref pickles, and stays stale
-        return load, (_token.encode(self._as_token(ticket)),)
+    def __reduce__(self) -> tuple[Any, ...]:
+        caller = sys._getframe().f_back
+        carrier = caller and CARRIERS.get(caller.f_globals.get("__name__", ""))
+        if caller and carrier and (reduction := carrier(self, caller)) is not None:
+            return reduction
+        return load, (self._token_with_ticket(),)
 
     def __copy__(self) -> Ref[T_co]:
         return self
@@ -256,10 +208,6 @@ class Ref(frames.Handle, Generic[T_co]):
         name = text(info.name)
         return f"{name!r}, {kind}, " if name and not name.startswith(OWN_PREFIX) else f"{kind}, "
 
-    if TYPE_CHECKING:
-        _unresolved: _token.Token
-        _original: _token.Token
-
 
 def load(token: str) -> Ref[Any]:
     """Unpickles a Ref. An error here would break a whole pool or queue, so errors wait for `get`."""
@@ -272,9 +220,20 @@ def load(token: str) -> Ref[Any]:
 def acquire(connection: Connection, nbytes: int, function: Callable[..., int], *args: object) -> Ref[Any]:
     """The Ref for the hold that a C call returns."""
     ref: Ref[Any] = Ref(connection, 0, nbytes)
-    if ref._take(function, *args) < 0:
-        retry(ref._id, ref._take, function, *args)
+    call(ref._take, function, *args)
     return ref
+
+
+def reach_other_machines_with(remote: Callable[[], Any]) -> None:
+    """`remote()` gives what has `fetch(token)` and `exists(token)`."""
+    global _remote
+    _remote = remote
+
+
+def _decode(memory: Any, start: int, size: int, readonly: bool, ref: Ref[Any] | None) -> Any:
+    """The value of a frame that needs the codecs. Without `ref`, there are no Refs inside it."""
+    deserialize = lazy.module("pyobjstore._codecs.reader").deserialize
+    return deserialize(memoryview(memory)[start : start + size], ref.refs if ref else (), readonly=readonly)
 
 
 def _unheld(token: _token.Token) -> Ref[Any]:
@@ -289,24 +248,19 @@ def _hold(token: _token.Token) -> Ref[Any] | None:
     connection = _connection.to_address(token.address) if is_worth_a_search else None
     if connection is None:
         return None
-    return acquire(connection, token.nbytes, lib.pos_redeem, connection.handle, token.object_id, token.ticket)
+    return handle.redeem(connection, token.object_id, token.nbytes, token.ticket)
 
 
 def _hold_child(connection: Connection, object_id: int) -> Ref[Any]:
     try:
-        ref = acquire(connection, 0, lib.pos_hold, connection.handle, object_id)
+        ref = handle.redeem(connection, object_id, 0, 0)
         info = ref._describe()
     except ObjectNotFoundError:
         return _unheld(_token.Token(connection.address, object_id, 0))
     ref.nbytes = info.size
-    if original := origins.original_named(text(info.name)):
+    if original := _token.original_named(text(info.name)):
         ref._original = original
     return ref
-
-
-def _remote() -> Any:
-    """The one way up from the store to the network code, which is loaded only when it is needed."""
-    return lazy.module("pyobjstore.remote")
 
 
 def _explain_missing_store(token: _token.Token) -> str:
@@ -321,3 +275,6 @@ def _explain_missing_store(token: _token.Token) -> str:
         "this Ref's store is gone: every process of the job that made it has ended. "
         "To keep objects between runs, use a named Store or pyobjstore.save()"
     )
+
+
+handle.set_ref_type(Ref, _decode)

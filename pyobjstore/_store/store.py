@@ -1,4 +1,8 @@
-"""Store: the calls that put, name, find and delete objects."""
+"""Store: the calls that put, name, find and delete objects.
+
+`put` and `get` come from its base, csrc/handle/handle.c, which stores and reads arrays and plain values by
+itself. Other values come back here, to `_put_with_codecs`, and so does a get that may have to wait.
+"""
 
 from __future__ import annotations
 
@@ -6,27 +10,21 @@ import os
 import threading
 import time
 from collections.abc import Callable, Iterable, Sequence
-from itertools import starmap
-from types import MethodType
-from typing import TYPE_CHECKING, Any, TypeVar, overload
-
-import numpy as np
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from pyobjstore._codecs import frames
-from pyobjstore._codecs import plain as _plain
 from pyobjstore._discovery import connection as _connection
 from pyobjstore._discovery import spill_folders
 from pyobjstore._discovery.connection import Connection
 from pyobjstore._store import arguments as _arguments
 from pyobjstore._store import info as _info
+from pyobjstore._store import versions
 from pyobjstore._store.arguments import OWN_PREFIX, encode_name
-from pyobjstore._store.array_forms import form_of, known_forms
 from pyobjstore._store.children import Children
 from pyobjstore._store.draft import Draft, FrameDraft
-from pyobjstore._store.reading import NOT_READ, small_value_named
 from pyobjstore._store.ref import Ref, acquire
-from pyobjstore._system import binding, lazy
-from pyobjstore._system.binding import call, ffi, lib, retry
+from pyobjstore._system import binding, checks, handle, lazy
+from pyobjstore._system.binding import call, ffi, lib
 from pyobjstore.errors import (
     InvalidArgumentError,
     NameTakenError,
@@ -42,24 +40,12 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 _Draft = TypeVar("_Draft", bound=FrameDraft)
 
-# Below this, one more copy costs less than asking numpy for a pointer.
-_VIA_BYTES_MAX = 2048
-_SMALL_MAX: int = lib.POS_SMALL_MAX
-
-_NULL = ffi.NULL
-_SIZE_SLOT = ffi.typeof("uint64_t *")
-_new = object.__new__
-_put = lib.pos_put
-_put_with_tail = lib.pos_put_with_tail
-_ndarray = np.ndarray
-_from_buffer = ffi.from_buffer
-
 # (store id, name, thread) for each loader that is running in this process.
 _loading: set[tuple[str, str, int]] = set()
 os.register_at_fork(after_in_child=_loading.clear)
 
 
-class Store:
+class Store(handle.StoreBase):
     """A store of objects in shared memory.
 
     `Store()` is private: other processes reach it through its Refs, and it ends with the last of them.
@@ -75,60 +61,19 @@ class Store:
     ) -> None:
         self._is_closed = False
         options = _connection.Options(None if capacity is None else parse_size(capacity), spill_dir)
-        self._connection: Connection | None = (
+        self._connection = (
             _connection.to_private(options) if name is None else _connection.to_named(name, options)
         )
 
-    def put(self, value: T, name: str | None = None, replace: bool = False) -> Ref[T]:
-        """Stores a copy of `value`. A named object lives until it is deleted."""
-        # Small values are bound by the interpreter, so this path calls as little Python as it can.
-        connection = self._connection or self._open()
-        naming = _NULL if name is None and not replace else _arguments.naming(name, replace)
-        arguments: tuple[Any, ...]
-        if type(value) is _ndarray:
-            array: Any = value
-            dtype = array.dtype
-            form = known_forms.get((dtype, array.shape))
-            # Equal dtypes can differ in their metadata.
-            if form is None or form[0] is not dtype or not array.flags.c_contiguous:
-                if not (array.flags.forc and frames.is_plain_dtype(dtype)):
-                    return self._put_serialized(array, name, replace)
-                form, array = form_of(array)
-            _, head, head_size, size, nbytes, layout = form
-            body = array.tobytes() if size <= _VIA_BYTES_MAX else _from_buffer(array)
-            function, arguments = _put, (connection.handle, head, head_size, body, size, naming)
-        elif parts := _plain.pack(value):
-            head, body, tail = parts
-            head_size, size, tail_size = len(head), len(body), len(tail)
-            function, layout, nbytes = _put_with_tail, None, head_size + size + tail_size
-            arguments = connection.handle, head, head_size, body, size, tail, tail_size, naming
-        else:
-            return self._put_serialized(value, name, replace)
-        if name is not None and not replace and size > _SMALL_MAX:
-            self._refuse_taken(name)
-        # acquire(), written out.
-        ref: Ref[T] = _new(Ref)
-        ref._connection, ref._layout, ref.nbytes = connection, layout, nbytes
-        (ref._id,) = starmap(function, (arguments,))
-        try:
-            ref.__del__ = MethodType(connection.release, ref._id)
-        except BaseException:
-            ref.__del__ = MethodType(connection.release, ref._id)
-            raise
-        if ref._id < 0:
-            retry(ref._id, ref._take, function, *arguments)
-        return ref
-
-    def _put_serialized(self, value: Any, name: str | None, replace: bool) -> Ref[Any]:
+    def _put_with_codecs(self, value: Any, name: str | None, replace: bool, version: int) -> Ref[Any]:
+        connection, naming = self._open(), _arguments.naming(name, replace, version)
         codecs = lazy.module("pyobjstore._codecs.serialized")
         serialized = value if isinstance(value, codecs.Serialized) else codecs.serialize(value, put=self.put)
-        connection, size = self._open(), serialized.nbytes
-        if size <= _SMALL_MAX and not serialized.refs:
-            frame, naming = serialized.tobytes(), _arguments.naming(name, replace)
-            return acquire(connection, size, _put, connection.handle, frame, size, _NULL, 0, naming)
-        naming = self._naming(name, replace)
+        size = serialized.nbytes
+        if not replace:
+            self._refuse_taken(name)
         if not serialized.refs and (buffers := serialized.buffers()):
-            parts = list(map(_from_buffer, buffers))
+            parts = list(map(ffi.from_buffer, buffers))
             sizes = list(map(len, parts))
             return acquire(
                 connection, size, lib.pos_put_parts, connection.handle, parts, sizes, len(parts), naming
@@ -137,61 +82,35 @@ class Store:
             serialized.write_to(draft)
         return draft.ref
 
-    @overload
-    def get(
-        self, key: Ref[T], timeout: float | None = 0, readonly: bool = False, device: Any = None
-    ) -> T: ...
-    @overload
-    def get(self, key: str, timeout: float | None = 0, readonly: bool = False, device: Any = None) -> Any: ...
-    @overload
-    def get(
-        self,
-        key: Sequence[Ref[Any] | str],
-        timeout: float | None = 0,
-        readonly: bool = False,
-        device: Any = None,
-    ) -> list[Any]: ...
-    def get(self, key: Any, timeout: float | None = 0, readonly: bool = False, device: Any = None) -> Any:
-        """The value of a Ref or name, as the caller's own; a list for a list.
-
-        `timeout` is how long to wait for names, in all: 0 fails at once and None waits for ever.
-        With `device`, such as "cuda", torch tensors arrive there, and so does a bare array, as a tensor.
-        """
-        if isinstance(key, Ref):
-            if self._is_closed:
-                self._open()
-            return key._get(readonly, False) if device is None else key.get(device=device)
-        connection = self._connection or self._open()
+    def _find_and_get(self, key: Any, timeout: float | None, readonly: bool, device: Any) -> Any:
+        # A Ref brings its own connection, so the job's store is not opened for it.
+        if self._is_closed or not isinstance(key, Ref):
+            self._open()
         if isinstance(key, str):
-            if device is None:
-                value = small_value_named(connection.handle, encode_name(key), readonly)
-                if value is not NOT_READ:
-                    return value
-            return self.find(key, timeout).get(readonly=readonly, device=device)
+            key = self.find(key, timeout)
+        if isinstance(key, Ref):
+            return key.get(readonly=readonly, device=device)
         if not isinstance(key, (list, tuple)):
             raise InvalidArgumentError(f"get takes a Ref, a name or a list of them, not {type(key).__name__}")
-        return self._get_each(key, timeout, readonly, device)
-
-    def _get_each(self, keys: Sequence[Any], timeout: float | None, readonly: bool, device: Any) -> list[Any]:
-        started = time.monotonic()
+        timeout, started = checks.timeout(timeout), time.monotonic()
         # Never quite 0, which would mean "do not wait" and raise another error.
         return [
-            self.get(key, timeout and max(timeout - (time.monotonic() - started), 1e-9), readonly, device)
-            for key in keys
+            self.get(each, timeout and max(timeout - (time.monotonic() - started), 1e-9), readonly, device)
+            for each in key
         ]
 
     def find(self, name: str, timeout: float | None = 0) -> Ref[Any]:
         """The Ref of the object that has this name now."""
         connection = self._open()
         encoded = encode_name(name)
-        size = ffi.new(_SIZE_SLOT)
+        size = ffi.new("uint64_t *")
         ref: Ref[Any] = Ref(connection, 0, 0)
         if ref._take(lib.pos_find, connection.handle, encoded, 0, size) > 0 or binding.wait(
             lambda seconds: ref._take(lib.pos_find, connection.handle, encoded, seconds, size), timeout
         ):
             ref.nbytes = size[0]
             return ref
-        if timeout:
+        if timeout := checks.timeout(timeout):
             raise WaitTimeoutError(f"no object was named {name!r} within {timeout:.3g} s")
         raise _no_such_name(name, ", and timeout= waits for one")
 
@@ -206,8 +125,9 @@ class Store:
         connection = self._open()
         distinct = list(dict.fromkeys([names] if isinstance(names, str) else names))
         kept = [ffi.new("char[]", encode_name(name)) for name in distinct]
-        if not isinstance(count, (int, np.integer)) or not 0 <= count <= len(distinct):
-            raise InvalidArgumentError(f"cannot wait for {count!r} of {len(distinct)} different names")
+        count, timeout = checks.whole_number(count, "count", 0), checks.timeout(timeout)
+        if count > len(distinct):
+            raise InvalidArgumentError(f"cannot wait for {count} of {len(distinct)} different names")
         pointers, present = ffi.new("char *[]", kept), ffi.new("char[]", len(kept))
         outcome = binding.wait(
             lambda seconds: lib.pos_wait(connection.handle, pointers, len(kept), count, seconds, present),
@@ -227,7 +147,7 @@ class Store:
     ) -> Ref[T]:
         """The Ref of this version of the named object. Of any number of racing callers, one calls `load`."""
         connection = self._open()
-        encoded, digest = encode_name(name), _arguments.version_digest(version)
+        encoded, number, timeout = encode_name(name), versions.number_of(version), checks.timeout(timeout)
         if not callable(load):
             raise InvalidArgumentError(
                 f"get_or_put needs a function that loads the value, not {type(load).__name__}"
@@ -237,12 +157,12 @@ class Store:
             raise InvalidArgumentError(
                 f"the loader of {name!r} asks for {name!r} itself, and would wait for ever"
             )
-        size = ffi.new(_SIZE_SLOT)
+        size = ffi.new("uint64_t *")
         # Its id becomes 0 if this caller is the one to load.
         ref: Ref[T] = Ref(connection, -1, 0)
 
         def attempt(seconds: float) -> int:
-            return ref._take(lib.pos_claim, connection.handle, encoded, digest, seconds, size)
+            return ref._take(lib.pos_claim, connection.handle, encoded, number, seconds, size)
 
         try:
             if binding.wait(attempt, timeout) is None:
@@ -250,8 +170,10 @@ class Store:
             if ref._id:
                 ref.nbytes = size[0]
                 return ref
+            if earlier := _stored_before_0_2(connection, encoded, version):
+                return earlier
             _loading.add(loader)
-            return self.put(load(), _arguments.VersionedName(name, digest), True)  # type: ignore[arg-type]
+            return self._put_version(load(), name, number)
         finally:
             if ref._id == 0:
                 # The C call comes first, so that not even Ctrl-C can come between here and it.
@@ -259,7 +181,8 @@ class Store:
                     status = lib.pos_unclaim(connection.handle, encoded)
                 finally:
                     _loading.discard(loader)
-                retry(status, lib.pos_unclaim, connection.handle, encoded)
+                if status < 0:
+                    call(lib.pos_unclaim, connection.handle, encoded)
 
     def create(
         self,
@@ -295,7 +218,7 @@ class Store:
 
     def delete(self, key: Ref[Any] | str) -> None:
         """Ends an object now, whatever still refers to it. Values already taken from it stay valid."""
-        connection = self._connection or self._open()
+        connection = self._open()
         if isinstance(key, Ref):
             call(lib.pos_delete, key._resolve().handle, key._id)
             return
@@ -374,9 +297,9 @@ class Store:
         )
 
     def _open(self) -> Connection:
-        if self._connection is None:
+        if (connection := self._connection) is None:
             raise StoreError("this Store is closed: open it again, or use the Refs that you took from it")
-        return self._connection
+        return connection
 
     def _naming(self, name: str | None, replace: bool) -> Any:
         naming = _arguments.naming(name, replace)
@@ -386,8 +309,7 @@ class Store:
 
     def _refuse_taken(self, name: str | None) -> None:
         """Fails before the work rather than after it. Sealing checks again."""
-        # Asked for no bytes, it only looks the name up.
-        if name is not None and lib.pos_read_named(self._open().handle, encode_name(name), _NULL, 0) >= 0:
+        if name is not None and handle.id_named(self._open(), name):
             raise NameTakenError(
                 f"an object is already named {name!r}: pass replace=True, or delete it first"
             )
@@ -399,11 +321,24 @@ class Store:
         return kind(self._open(), size, children.ids_of(refs), naming, mutable)
 
 
+def _stored_before_0_2(connection: Connection, name: bytes, version: object) -> Ref[Any] | None:
+    """This version of the object, under its old number. The caller's claim keeps this from making one."""
+    if version is None or (number := versions.old_number_of(version)) is None:
+        return None
+    size = ffi.new("uint64_t *")
+    try:
+        ref = acquire(connection, 0, lib.pos_claim, connection.handle, name, number, 0, size)
+    except WaitTimeoutError:
+        return None
+    ref.nbytes = size[0]
+    return ref
+
+
 def _no_such_name(name: str, more: str = "") -> ObjectNotFoundError:
     return ObjectNotFoundError(f"no object is named {name!r}: names() lists the names{more}")
 
 
-def _wrap(connection: Connection) -> Store:
+def store_on(connection: Connection) -> Store:
     store = Store.__new__(Store)
     store._connection, store._is_closed = connection, False
     return store
@@ -411,10 +346,7 @@ def _wrap(connection: Connection) -> Store:
 
 def _reopen(*address: Any) -> Store:
     if connection := _connection.to_address(_connection.Address(*address)):
-        return _wrap(connection)
+        return store_on(connection)
     store = Store.__new__(Store)
     store.close()
     return store
-
-
-Connection.as_store = _wrap

@@ -1,16 +1,17 @@
-"""The only importer of the C extension. Turns its statuses into retries and errors."""
+"""The core, through cffi. Turns its statuses into retries and errors."""
 
 from __future__ import annotations
 
 import os
 import time
 from collections.abc import Callable
+from types import BuiltinFunctionType
 from typing import Any
 
 import numpy as np
 
 from pyobjstore import errors
-from pyobjstore._system import lazy
+from pyobjstore._system import checks, lazy
 
 try:
     import pyobjstore._native as _native
@@ -25,7 +26,6 @@ except ModuleNotFoundError as error:
 
 ffi: Any = _native.ffi
 lib: Any = _native.lib
-CHARS = ffi.typeof("char[]")
 LIBRARY_PATH: str = _native.__file__
 
 # C waits no longer than this at a time, so that Python can run signal handlers.
@@ -44,36 +44,42 @@ _ERRORS: dict[int, type[errors.Error]] = {
 
 def call(function: Callable[..., int], *args: object) -> int:
     """Calls C, waits out a busy lock, and raises if the call fails."""
-    result = function(*args)
-    return result if result >= 0 else retry(result, function, *args)
-
-
-def retry(status: int, function: Callable[..., int], *args: object) -> int:
-    """Goes on from a call that returned `status`. Hot paths make their first attempt themselves."""
-    stall = _Stall()
-    while status < 0:
-        stall.handle(status)
-        status = function(*args)
-    return status
+    stall = None
+    while (result := function(*args)) < 0:
+        stall = stall or Stall()
+        stall.handle(result)
+    return result
 
 
 def wait(attempt: Callable[[float], int], timeout: float | None) -> int | None:
     """Repeats `attempt(seconds)` until it succeeds. Returns None once `timeout` has passed."""
-    if timeout is not None and not timeout >= 0:
-        raise errors.InvalidArgumentError(f"timeout must be 0 or more seconds, or None, not {timeout!r}")
-    deadline = float("inf") if timeout is None else time.monotonic() + timeout
-    stall = _Stall()
-    while (result := attempt(max(0.0, min(_WAIT_SLICE, deadline - time.monotonic())))) < 0:
+    timeout = checks.timeout(timeout)
+    started = time.monotonic()
+    deadline = float("inf") if timeout is None else started + timeout
+    stall = Stall()
+    while (result := attempt(0.0 if _has_greenlets() else _next_slice(deadline))) < 0:
         late = time.monotonic() >= deadline
         if result in (lib.POS_TIMEOUT, lib.POS_NOT_FOUND):
             if late:
                 return None
-            stall = _Stall()
+            stall = Stall()
+            if _has_greenlets():
+                # Looks often at first, and then less.
+                time.sleep(min(_next_slice(deadline), 0.001 + (time.monotonic() - started) / 10))
         elif result == lib.POS_BUSY and late and timeout:
             raise errors.WaitTimeoutError(f"gave up after {timeout:g} s: {last_message()}")
         else:
             stall.handle(result)
     return result
+
+
+def _next_slice(deadline: float) -> float:
+    return max(0.0, min(_WAIT_SLICE, deadline - time.monotonic()))
+
+
+def _has_greenlets() -> bool:
+    """Whether gevent or eventlet has patched the process. Only their `sleep` lets other greenlets run."""
+    return not isinstance(time.sleep, BuiltinFunctionType)
 
 
 def finalized_last(value: object) -> object:
@@ -100,7 +106,7 @@ def last_message() -> str:
     return text(lib.pos_error_message())
 
 
-class _Stall:
+class Stall:
     """Reports a lock that stays busy, and raises for every status that no retry can cure."""
 
     def __init__(self) -> None:
@@ -114,3 +120,5 @@ class _Stall:
         elif time.monotonic() >= self._next_warning:
             warn(f"still waiting: {last_message()}")
             self._next_warning = time.monotonic() + _WARNING_INTERVAL
+        if status == lib.POS_BUSY and _has_greenlets():
+            time.sleep(_WAIT_SLICE)

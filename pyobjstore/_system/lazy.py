@@ -10,6 +10,8 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
+from pyobjstore._system.signals import handlers_postponed
+
 # An import in one thread may itself be waiting for a module that the forking thread is importing.
 _FORK_PATIENCE = 10.0
 
@@ -19,7 +21,8 @@ _forking = threading.local()
 
 @functools.cache
 def module(name: str) -> Any:
-    with _importing:
+    # A signal handler that puts would find the module half imported.
+    with handlers_postponed(), _importing:
         return importlib.import_module(name)
 
 

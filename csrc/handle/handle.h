@@ -1,0 +1,85 @@
+/* What the files of the native handle offer each other. They use the core only through its public header. */
+#ifndef POS_HANDLE_H
+#define POS_HANDLE_H
+
+#include <pyconfig.h>
+#ifndef Py_GIL_DISABLED /* free-threaded Python has no limited API */
+#define Py_LIMITED_API 0x030A0000
+#endif
+#define PY_SSIZE_T_CLEAN
+#include <Python.h>
+#include <stdbool.h>
+
+#include "pyobjstore.h"
+
+#ifndef Py_GIL_DISABLED /* the GIL does their work */
+#undef Py_BEGIN_CRITICAL_SECTION
+#undef Py_END_CRITICAL_SECTION
+#define Py_BEGIN_CRITICAL_SECTION(object) {
+#define Py_END_CRITICAL_SECTION() }
+#endif
+
+/* ---- calls.c: calls from Python, and calls into the core ---- */
+
+int calls_init(void);
+/* Sorts a method's arguments into `values`, in the order of `names`, which ends with NULL. The first
+ * `positional` may come without a keyword, and the first `required` must come. The others keep what they are.
+ */
+typedef struct {
+    const char *function;
+    Py_ssize_t required, positional;
+    const char *names[5];
+} signature;
+bool sort_arguments(const signature *expected, PyObject *const *args, Py_ssize_t count, PyObject *keywords,
+                    PyObject **values);
+/* NULL, with no exception, for what cannot name an object. Python's side says why. */
+const char *name_in_utf8(PyObject *name);
+pos_store *store_of(PyObject *connection);
+
+/* Whether to make a call again that returned `status`. If not, an exception is set. Runs signal handlers. */
+bool should_retry(PyObject **stall, int64_t status);
+
+/* Makes a call that may wait, without the GIL. If `result` ends up negative, an exception is set. */
+#define CALL_AND_WAIT(result, call)                                                                          \
+    do {                                                                                                     \
+        PyObject *stall_ = NULL;                                                                             \
+        do {                                                                                                 \
+            PyThreadState *thread_ = PyEval_SaveThread();                                                    \
+            result = call;                                                                                   \
+            PyEval_RestoreThread(thread_);                                                                   \
+        } while (result < 0 && should_retry(&stall_, result));                                               \
+        Py_XDECREF(stall_);                                                                                  \
+    } while (0)
+
+/* ---- views.c: Python objects that own a frame's memory ---- */
+
+typedef struct {
+    PyObject *owner; /* has the buffer protocol, and keeps the bytes in place */
+    char *bytes;     /* a multiple of 64 */
+    uint64_t size;
+    Py_ssize_t offset; /* of the bytes, in the owner's buffer */
+} frame_memory;
+
+int views_init(PyObject *module);
+bool memory_allocate(uint64_t size, frame_memory *memory);
+bool memory_map(PyObject *connection, pos_store *store, pos_id id, unsigned flags, frame_memory *memory);
+
+/* ---- values.c: arrays and plain values as frames (docs/formats/values.md) ---- */
+
+/* A frame in three parts: its head, the value's own bytes, and what follows them. */
+typedef struct {
+    char *parts[3];
+    uint64_t sizes[3];
+    PyObject *pickle; /* owns the middle part, unless the value does */
+    char head[POS_ARRAY_HEAD_MAX];
+} frame_parts;
+
+int values_init(void);
+/* Both return 1 if done, 0 if the value is one for the codecs, and -1 with an exception. */
+int frame_from_value(PyObject *value, frame_parts *frame);
+int value_from_frame(const frame_memory *frame, bool readonly, PyObject **value);
+/* An array of bytes on memory that `base` owns. */
+PyObject *byte_array_on(void *bytes, uint64_t size, PyObject *base);
+PyObject *pickle_plain(PyObject *module, PyObject *value);
+
+#endif

@@ -1,0 +1,78 @@
+"""The native handle, csrc/handle/. A `connection` is anything whose `pointer` is a `pos_store *`."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar, overload
+
+from numpy.typing import NDArray
+from typing_extensions import Self
+
+from pyobjstore._discovery.connection import Connection
+from pyobjstore._store.ref import Ref
+
+_T = TypeVar("_T")
+
+class Handle:
+    """The base of Ref. It owns at most one hold, which ends with it.
+
+    Ref supplies `_resolve()`, which finds a connection, and `_get_elsewhere(readonly, shared, device)`.
+    """
+
+    nbytes: int
+    @property
+    def _connection(self) -> Connection | None: ...
+    @property
+    def _id(self) -> int: ...
+    def __new__(cls, connection: Connection | None, object_id: int, nbytes: int, /) -> Self: ...
+    def get(self, *, readonly: bool = False, shared: bool = False, device: Any = None) -> Any: ...
+    def frame(self, *, shared: bool = False) -> memoryview: ...
+    def _take(self, function: Callable[..., int], /, *args: object) -> int:
+        """Makes a cffi call that returns a hold or a status, and makes that its `_id`, in one step."""
+    def _take_from(self, giver: Handle, /) -> None:
+        """Takes over the giver's connection and hold, unless it has a connection already."""
+    def _ticket(self, pipe: int, /) -> int: ...
+
+class StoreBase:
+    """The base of Store. It puts and gets arrays and plain values.
+
+    For the rest Store supplies `_open()`, `_refuse_taken(name)`, `_put_with_codecs(value, name, replace,
+    version)` and `_find_and_get(key, timeout, readonly, device)`.
+    """
+
+    _connection: Connection | None
+    def put(self, value: _T, name: str | None = None, replace: bool = False) -> Ref[_T]: ...
+    @overload
+    def get(
+        self, key: Ref[_T], timeout: float | None = 0, readonly: bool = False, device: Any = None
+    ) -> _T: ...
+    @overload
+    def get(self, key: str, timeout: float | None = 0, readonly: bool = False, device: Any = None) -> Any: ...
+    @overload
+    def get(
+        self,
+        key: Sequence[Ref[Any] | str],
+        timeout: float | None = 0,
+        readonly: bool = False,
+        device: Any = None,
+    ) -> list[Any]: ...
+    def _put_version(self, value: _T, name: str, version: int, /) -> Ref[_T]: ...
+
+class View:
+    """A place for the core to open a draft in. That is closed once this and all its bytes are gone."""
+
+    def __new__(cls, connection: Connection, /) -> Self: ...
+    @property
+    def slot(self) -> int:
+        """The address of its `pos_view *`."""
+    def bytes(self) -> NDArray[Any]: ...
+
+def set_ref_type(ref_type: type[Handle], decode: Callable[[Any, int, int, bool, Any], Any], /) -> None:
+    """Says what `put` returns, and who reads the frames that need a codec."""
+
+def redeem(connection: Connection, object_id: int, nbytes: int, ticket: int, /) -> Ref[Any]:
+    """Takes a hold, and uses up the ticket, unless that is 0."""
+
+def id_named(connection: Connection, name: str, /) -> int:
+    """The id of the object that has this name now, or 0."""
+
+def pickle_plain(value: object, /) -> bytes | None:
+    """The pickle of a small value made of built-in types alone, or None for any other value."""
