@@ -272,7 +272,7 @@ static PyObject *put(StoreBase *self, PyObject *value, PyObject *name, bool repl
         frame_parts frame;
         int outcome = frame_from_value(value, &frame);
         PyObject *ref = outcome > 0 ? put_frame(self, &frame, name, naming.name ? &naming : NULL) : NULL;
-        Py_XDECREF(frame.pickle);
+        Py_XDECREF(frame.copy);
         if (outcome) return ref;
     }
     return PyObject_CallMethod((PyObject *)self, "_put_with_codecs", "OOOK", value, name,

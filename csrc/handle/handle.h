@@ -70,7 +70,7 @@ bool memory_map(PyObject *connection, pos_store *store, pos_id id, unsigned flag
 typedef struct {
     char *parts[3];
     uint64_t sizes[3];
-    PyObject *pickle; /* owns the middle part, unless the value does */
+    PyObject *copy; /* owns the middle part, unless the value does */
     char head[POS_ARRAY_HEAD_MAX];
 } frame_parts;
 

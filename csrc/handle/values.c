@@ -1,4 +1,4 @@
-/* The two kinds of value that need no codec, as frames and back: contiguous arrays, and plain values.
+/* The two kinds of value that need no codec, as frames and back: arrays, and plain values.
  * A plain value is small and made of built-in types alone, so it has no buffers or Refs to look for.
  *
  * The codecs read these frames too. They get every frame that is not exactly as expected here, and say what
@@ -64,12 +64,24 @@ static PyArray_Descr *dtype_from(const dtype_text text) {
     return dtype;
 }
 
+/* Whether a strided array is nearer to Fortran order than to C's. The codecs choose in the same way. */
+static bool leans_to_fortran(PyArrayObject *array) {
+    npy_intp first = labs(PyArray_STRIDE(array, 0));
+    return 0 < first && first < labs(PyArray_STRIDE(array, PyArray_NDIM(array) - 1));
+}
+
 static int frame_from_array(PyArrayObject *array, frame_parts *frame) {
     pos_array described;
-    described.fortran_order = !PyArray_IS_C_CONTIGUOUS(array);
-    if (described.fortran_order && !PyArray_IS_F_CONTIGUOUS(array)) return 0;
     int outcome = text_of(PyArray_DESCR(array), described.dtype);
     if (outcome <= 0) return outcome;
+    described.fortran_order = !PyArray_IS_C_CONTIGUOUS(array);
+    if (described.fortran_order && !PyArray_IS_F_CONTIGUOUS(array)) {
+        /* The codecs gather a large one straight into the store. */
+        if (PyArray_NBYTES(array) > POS_SMALL_MAX) return 0;
+        described.fortran_order = leans_to_fortran(array);
+        frame->copy = PyArray_NewCopy(array, described.fortran_order ? NPY_FORTRANORDER : NPY_CORDER);
+        if (!(array = (PyArrayObject *)frame->copy)) return -1;
+    }
     frame->sizes[1] = (uint64_t)PyArray_ITEMSIZE(array);
     described.dimensions = PyArray_NDIM(array);
     for (int axis = 0; axis < described.dimensions; axis++)
@@ -199,10 +211,10 @@ static int frame_from_plain(PyObject *value, frame_parts *frame) {
         for (int byte = 0; byte < 8; byte++) *at++ = (char)((uint64_t)PyBytes_Size(value) >> 8 * byte);
         opening = (size_t)(at - frame->head - ALIGNMENT);
         closing = 1;
-    } else if (!(frame->pickle = pickle_plain(NULL, value)) || frame->pickle == Py_None) {
-        return frame->pickle ? 0 : -1;
+    } else if (!(frame->copy = pickle_plain(NULL, value)) || frame->copy == Py_None) {
+        return frame->copy ? 0 : -1;
     }
-    PyObject *middle = frame->pickle ? frame->pickle : value;
+    PyObject *middle = frame->copy ? frame->copy : value;
     frame->parts[1] = PyBytes_AsString(middle);
     frame->sizes[1] = (uint64_t)PyBytes_Size(middle);
     uint64_t used = opening + frame->sizes[1] + closing, padding = -used % ALIGNMENT;
@@ -227,7 +239,7 @@ static int plain_from_frame(const frame_memory *frame, PyObject **value) {
 /* ---- Either ---- */
 
 int frame_from_value(PyObject *value, frame_parts *frame) {
-    frame->pickle = NULL;
+    frame->copy = NULL;
     frame->parts[0] = frame->parts[2] = frame->head;
     frame->sizes[2] = 0;
     return PyArray_CheckExact(value) ? frame_from_array((PyArrayObject *)value, frame)
