@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import contextlib
 import hashlib
 import json
-import os
 from typing import Any
 
+from pyobjstore._system.atomic_files import whole_file
 from pyobjstore.errors import BuildError
 
 FORMAT = 1
@@ -40,14 +39,8 @@ def read_record(path: str) -> Record | None:
 def write_record(path: str, record: Record) -> None:
     """Write the record so that readers see all of it or none."""
     body = json.dumps({"format": FORMAT, **record}).encode()
-    private = f"{path}.{os.urandom(8).hex()}"
-    try:
-        with open(private, "xb") as file:
-            file.write(_checksum(body) + b"\n" + body)
-        os.rename(private, path)
-    finally:
-        with contextlib.suppress(OSError):
-            os.unlink(private)
+    with whole_file(path) as fd, open(fd, "wb", closefd=False) as file:
+        file.write(_checksum(body) + b"\n" + body)
 
 
 def _checksum(body: bytes) -> bytes:

@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 
 from pyobjstore import BuildError, InvalidArgumentError, ops
+from tests.namespaces import unshare
 from tests.ops.support import ASK, answer
 from tests.support import run_script
 
@@ -138,7 +139,7 @@ def test_a_cache_that_cannot_be_made_gets_the_remedy(source):
 
 def on_mount(cache, mounting):
     """A command prefix that changes how `cache` is mounted, for that command alone."""
-    return ["unshare", "--map-root-user", "--mount", "sh", "-c", f'{mounting} "$0" && exec "$@"', str(cache)]
+    return [*unshare("--map-root-user", "--mount"), "sh", "-c", f'{mounting} "$0" && exec "$@"', str(cache)]
 
 
 READ_ONLY = 'mount --bind "$0" "$0" && mount -o remount,bind,ro'
