@@ -3,6 +3,7 @@
 PYTHON ?= python3
 PYTEST_FLAGS ?= -n 2
 BENCH ?= benchmarks
+KILLS ?= 100000
 
 CORE := .venv/bin
 ALL := .venv-all/bin
@@ -13,7 +14,7 @@ C_SOURCES := setup.py $(shell find csrc pyobjstore/include -name '*.[ch]' -o -na
 IN_CORE := PATH="$(CURDIR)/$(CORE):$$PATH"
 IN_ALL := PATH="$(CURDIR)/$(ALL):$$PATH"
 
-.PHONY: help demo test test-all test-integration lint bench bench-peers chart stress sanitize dist clean
+.PHONY: help demo test test-all test-integration lint bench bench-peers chart stress sanitize model dist clean
 .NOTPARALLEL:
 
 help: ## List the targets
@@ -51,11 +52,14 @@ bench-peers: ## Install Plasma and vineyard for `make bench` (PYTHON must be 3.1
 chart: .venv-all/built ## Redraw the README's chart from the last `make bench`
 	$(ALL)/python -m benchmarks.chart
 
-stress: .venv/built ## Kill 10,000 processes at work in one store
-	$(CORE)/python -m tests.crash.storm --kills 10000
+stress: .venv/built ## Kill 100,000 processes at work in one store (KILLS=1000 for fewer)
+	$(CORE)/python -m tests.crash.storm --kills $(KILLS)
 
-sanitize: ## Run the C core under the sanitizers and the fuzzer (needs clang)
+sanitize: model ## Check the model, and run the C core under the sanitizers and the fuzzer (needs clang)
 	$(MAKE) -C tests/c
+
+model: ## Check a model of the store's protocol exhaustively (needs spin)
+	$(PYTHON) -m tests.model.check
 
 dist: .venv/packages ## Build the sdist and the abi3 wheel in dist/
 	rm -rf dist

@@ -1,0 +1,56 @@
+/* Which calls each process may make. All calls together have too many states to visit, so each scenario
+ * takes those that bear on each other. Anyone may release, reap, recover, and die. */
+
+#define PUT 1       /* a small object, in one visit */
+#define CREATE 2    /* a draft, which is then sealed or discarded */
+#define NAME 4      /* ...perhaps under the name, in place of its object */
+#define NEST 8      /* ...perhaps with a Ref inside */
+#define PICKLE 16
+#define LOAD 32     /* a pickle, for the first time */
+#define HOLD_ANY 64 /* load a pickle again, or find a name */
+#define DELETE 128
+#define MAP 256
+#define WRITE 512   /* to a mapped, mutable object */
+#define SPILL 1024
+#define RELIEVE 2048 /* spill inside the lock */
+#define TIDY 4096    /* remove the files of ended objects */
+#define FORK 8192
+#define CLAIM 16384
+#define DESTROY 32768
+
+int calls[NEWCOMER + 1];
+byte ids;     /* how many objects may be made */
+byte made;
+byte extents; /* how many fit in memory */
+bool ready;
+
+#define EVERYTHING 1
+#define TICKETS 2
+#define SPILLS 3
+#define REUSE 4
+#define NAMES 5
+#define CLAIMS 6
+#define NESTING 7
+
+/* -DONLY=TICKETS checks one scenario. */
+#ifndef ONLY
+#define ONLY 0
+#endif
+
+#define SCENARIO(which, objects, fitting, first, second, third) \
+    !ONLY || ONLY == which -> ids = objects; extents = fitting; \
+    calls[1] = first; calls[2] = second; calls[3] = third
+
+#define ALL (CLAIM - 1)
+
+inline choose_scenario() {
+    if
+    :: SCENARIO(EVERYTHING, 1, 1, ALL, ALL, ALL)
+    :: SCENARIO(TICKETS, 3, 2, PUT | PICKLE | LOAD | FORK, PICKLE | LOAD | FORK, LOAD | DELETE)
+    :: SCENARIO(SPILLS, 2, 1, CREATE | SPILL | TIDY, CREATE | SPILL | TIDY, MAP | DELETE)
+    :: SCENARIO(REUSE, 3, 1, CREATE | SPILL, TIDY, TIDY)
+    :: SCENARIO(NAMES, 3, 2, PUT | NAME, PUT | NAME, HOLD_ANY | DELETE)
+    :: SCENARIO(CLAIMS, 2, 2, PUT | NAME | CLAIM, PUT | NAME | CLAIM, CLAIM | HOLD_ANY | DELETE)
+    :: SCENARIO(NESTING, 3, 2, PUT | CREATE | NEST | NAME, HOLD_ANY | DELETE, DESTROY)
+    fi
+}
