@@ -21,50 +21,29 @@ static PyObject *decode_frame;
 
 /* ---- Handle, the base of Ref ---- */
 
-typedef struct {
-    PyObject ob_base;
-    PyObject *connection; /* NULL until the object is found on this machine. Set once, after the rest */
-    pos_store *store;
-    long long id;
-    unsigned long long nbytes;
-    bool has_hold;
-} Handle;
-
 static PyTypeObject *handle_type;
 
-static PyObject *connection_of(Handle *self) { return __atomic_load_n(&self->connection, __ATOMIC_ACQUIRE); }
-
-/* Made before its hold is taken, so that nothing can fail in between. */
-static Handle *handle_for(PyTypeObject *type, PyObject *connection, pos_store *store, uint64_t nbytes) {
-    Handle *self = (Handle *)PyType_GenericAlloc(type, 0);
-    if (!self) return NULL;
-    self->connection = Py_XNewRef(connection);
-    self->store = store;
-    self->nbytes = nbytes;
-    return self;
+Handle *new_ref(PyObject *connection, pos_store *store, uint64_t nbytes) {
+    Handle *ref = store ? (Handle *)PyType_GenericAlloc(ref_type, 0) : NULL;
+    if (!ref) return NULL;
+    ref->connection = Py_NewRef(connection);
+    ref->store = store;
+    ref->nbytes = nbytes;
+    return ref;
 }
 
-/* `result` is a hold, or a failure whose exception is set. */
-static PyObject *handle_with(Handle *self, pos_id result) {
-    self->id = result;
-    if (!(self->has_hold = result > 0)) Py_CLEAR(self);
-    return (PyObject *)self;
+PyObject *own_hold(Handle *ref, pos_id result) {
+    ref->id = result;
+    if (!(ref->has_hold = result > 0)) Py_CLEAR(ref);
+    return (PyObject *)ref;
 }
 
-static PyObject *handle_new(PyTypeObject *type, PyObject *args, PyObject *Py_UNUSED(keywords)) {
-    PyObject *connection;
-    long long id;
-    unsigned long long nbytes;
-    if (!PyArg_ParseTuple(args, "OLK;a Ref comes from put, find or Ref.from_token", &connection, &id,
-                          &nbytes))
-        return NULL;
-    pos_store *store = connection == Py_None ? NULL : store_of(connection);
-    Handle *self = PyErr_Occurred() ? NULL : handle_for(type, store ? connection : NULL, store, nbytes);
-    if (self) self->id = id;
-    return (PyObject *)self;
+static PyObject *handle_new(PyTypeObject *Py_UNUSED(type), PyObject *args, PyObject *keywords) {
+    if (PyTuple_Size(args) == 1 && !keywords) return load_handle(PyTuple_GetItem(args, 0));
+    return PyErr_Format(PyExc_TypeError, "a Ref comes from put, find or Ref.from_token");
 }
 
-static void release(pos_store *store, pos_id id) {
+void release_hold(pos_store *store, pos_id id) {
     if (pos_try_release(store, id) == POS_OK) return;
     PyThreadState *thread = PyEval_SaveThread();
     pos_release(store, id);
@@ -78,8 +57,9 @@ static void free_instance(PyObject *self) {
 }
 
 static void handle_dealloc(Handle *self) {
-    if (self->has_hold) release(self->store, self->id);
+    if (self->has_hold) release_hold(self->store, self->id);
     Py_XDECREF(self->connection);
+    Py_XDECREF(self->original);
     free_instance((PyObject *)self);
 }
 
@@ -178,6 +158,8 @@ static PyMethodDef handle_methods[] = {
     {"frame", METHOD(handle_frame), METH_VARARGS | METH_KEYWORDS,
      "frame($self, *, shared=False)\n--\n\n"
      "The object's serialized form: private and writable, or with `shared` the store's own pages."},
+    {"__reduce__", METHOD(reduce_handle), METH_NOARGS, NULL},
+    {"__reduce_ex__", METHOD(reduce_handle), METH_O, NULL},
     {"_take", METHOD(handle_take), METH_VARARGS, NULL},
     {"_take_from", METHOD(handle_take_from), METH_O, NULL},
     {"_ticket", METHOD(handle_ticket), METH_O, NULL},
@@ -186,6 +168,7 @@ static PyMethodDef handle_methods[] = {
 static PyMemberDef handle_members[] = {
     {"nbytes", T_ULONGLONG, offsetof(Handle, nbytes), 0, "The size of the stored object."},
     {"_connection", T_OBJECT, offsetof(Handle, connection), READONLY, NULL},
+    {"_original", T_OBJECT, offsetof(Handle, original), 0, NULL},
     {"_id", T_LONGLONG, offsetof(Handle, id), READONLY, NULL},
     {0},
 };
@@ -257,13 +240,13 @@ static PyObject *put_frame(StoreBase *self, const frame_parts *frame, PyObject *
     }
     pos_store *store;
     PyObject *connection = open_connection(self, &store);
-    Handle *ref = connection ? handle_for(ref_type, connection, store, size) : NULL;
+    Handle *ref = connection ? new_ref(connection, store, size) : NULL;
     Py_XDECREF(connection);
     if (!ref) return NULL;
     size_t count = frame->sizes[2] ? 3 : 2;
     pos_id id = pos_try_put_parts(store, frame->parts, frame->sizes, count, naming);
     if (id < 0) CALL_AND_WAIT(id, pos_put_parts(store, frame->parts, frame->sizes, count, naming));
-    return handle_with(ref, id);
+    return own_hold(ref, id);
 }
 
 static PyObject *put(StoreBase *self, PyObject *value, PyObject *name, bool replace, uint64_t version) {
@@ -362,16 +345,28 @@ static PyObject *set_ref_type(PyObject *Py_UNUSED(module), PyObject *args) {
     Py_RETURN_NONE;
 }
 
+static PyObject *empty_ref(PyObject *Py_UNUSED(module), PyObject *args) {
+    PyObject *connection;
+    long long id;
+    unsigned long long nbytes;
+    if (!PyArg_ParseTuple(args, "OLK", &connection, &id, &nbytes)) return NULL;
+    Handle *ref = connection == Py_None ? (Handle *)PyType_GenericAlloc(ref_type, 0)
+                                        : new_ref(connection, store_of(connection), nbytes);
+    if (!ref) return NULL;
+    ref->id = id;
+    ref->nbytes = nbytes;
+    return (PyObject *)ref;
+}
+
 static PyObject *redeem(PyObject *Py_UNUSED(module), PyObject *const *args, Py_ssize_t count) {
     if (count != 4) return PyErr_Format(PyExc_TypeError, "redeem() takes 4 arguments");
     pos_id id = PyLong_AsLongLong(args[1]), ticket = PyLong_AsLongLong(args[3]);
     uint64_t nbytes = PyLong_AsUnsignedLongLongMask(args[2]);
-    pos_store *store = PyErr_Occurred() ? NULL : store_of(args[0]);
-    Handle *ref = store ? handle_for(ref_type, args[0], store, nbytes) : NULL;
+    Handle *ref = PyErr_Occurred() ? NULL : new_ref(args[0], store_of(args[0]), nbytes);
     if (!ref) return NULL;
-    pos_id result = pos_try_redeem(store, id, ticket);
-    if (result < 0) CALL_AND_WAIT(result, pos_redeem(store, id, ticket));
-    return handle_with(ref, result);
+    pos_id result = pos_try_redeem(ref->store, id, ticket);
+    if (result < 0) CALL_AND_WAIT(result, pos_redeem(ref->store, id, ticket));
+    return own_hold(ref, result);
 }
 
 static pos_id zero_if_missing(pos_id result) { return result == POS_NOT_FOUND ? 0 : result; }
@@ -384,12 +379,14 @@ static PyObject *id_named(PyObject *Py_UNUSED(module), PyObject *const *args, Py
     uint64_t size;
     pos_id id = zero_if_missing(pos_try_find(store, name, &size));
     if (id < 0) CALL_AND_WAIT(id, zero_if_missing(pos_find(store, name, 0, &size)));
-    if (id > 0) release(store, id);
+    if (id > 0) release_hold(store, id);
     return id < 0 ? NULL : PyLong_FromLongLong(id);
 }
 
 static PyMethodDef functions[] = {
     {"set_ref_type", set_ref_type, METH_VARARGS, NULL},
+    {"set_pickling", set_pickling, METH_VARARGS, NULL},
+    {"empty_ref", empty_ref, METH_VARARGS, NULL},
     {"redeem", METHOD(redeem), METH_FASTCALL, NULL},
     {"id_named", METHOD(id_named), METH_FASTCALL, NULL},
     {"pickle_plain", pickle_plain, METH_O, NULL},

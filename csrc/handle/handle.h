@@ -82,4 +82,32 @@ int value_from_frame(const frame_memory *frame, bool readonly, PyObject **value)
 PyObject *byte_array_on(void *bytes, uint64_t size, PyObject *base);
 PyObject *pickle_plain(PyObject *module, PyObject *value);
 
+/* ---- handle.c: the bases of Ref and Store ---- */
+
+typedef struct {
+    PyObject ob_base;
+    PyObject *connection; /* NULL until the object is found on this machine. Set once, after the rest */
+    PyObject *original;   /* the token of the object on another machine, if this one is a copy */
+    pos_store *store;
+    long long id;
+    unsigned long long nbytes;
+    bool has_hold;
+} Handle;
+
+static inline PyObject *connection_of(Handle *self) {
+    return __atomic_load_n(&self->connection, __ATOMIC_ACQUIRE);
+}
+
+/* A Ref is made before its hold is taken, so that nothing can fail in between. Accepts NULL from store_of. */
+Handle *new_ref(PyObject *connection, pos_store *store, uint64_t nbytes);
+/* Gives the Ref the hold that a call returned. If that is a failure, it frees the Ref and returns NULL. */
+PyObject *own_hold(Handle *ref, pos_id result);
+void release_hold(pos_store *store, pos_id id);
+
+/* ---- pickles.c: a Ref as a pickle ---- */
+
+PyObject *set_pickling(PyObject *module, PyObject *args);
+PyObject *reduce_handle(Handle *self, PyObject *protocol);
+PyObject *load_handle(PyObject *token);
+
 #endif

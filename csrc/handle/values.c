@@ -16,7 +16,7 @@
 enum { KIND_ARRAY = 1, KIND_PICKLE };
 
 /* Bounds the work that is lost on a value that turns out not to be plain, and ends the walk of a cycle. */
-#define PLAIN_BYTES_MAX 65536
+#define PLAIN_BYTES_MAX (120 * 1024)
 #define PLAIN_DEPTH_MAX 32
 #define BYTES_PER_ITEM 8
 

@@ -69,21 +69,28 @@ def _this_machine() -> bytes:
     return blake2b(procfs.machine_id().encode(), digest_size=5).digest()
 
 
-os.register_at_fork(after_in_child=_this_machine.cache_clear)  # the child may be in a new PID namespace
-
-
 def encode(token: Token) -> str:
-    (store_id, name, pid, fd), object_id, nbytes, ticket, machine, source, original = token
-    hint = fd if fd < 1 << 15 else -1
-    packed = _FIELDS.pack(
-        _VERSION, bytes.fromhex(store_id), object_id, nbytes, ticket, pid, hint, machine or _this_machine()
-    )
-    text = binascii.b2a_base64(packed, newline=False).decode() + name
+    source, original = token.source, token.original
+    text = binascii.b2a_base64(_pack_fields(token), newline=False).decode() + token.address.name
     if source:
         text += (
             f" {binascii.b2a_base64(_SOURCE_FIELDS.pack(*source[:3]), newline=False).decode()}{source.host}"
         )
     return f"{text}|{encode(original)}" if original else text
+
+
+@functools.lru_cache(maxsize=64)
+def blank(address: Address) -> bytes:
+    """The fields and name in each of a store's tokens, with zeros for csrc/handle/pickles.c to fill in."""
+    return _pack_fields(Token(address, 0, 0)) + address.name.encode()
+
+
+def _pack_fields(token: Token) -> bytes:
+    (store_id, _, pid, fd), object_id, nbytes, ticket, machine, _, _ = token
+    hint = fd if fd < 1 << 15 else -1
+    return _FIELDS.pack(
+        _VERSION, bytes.fromhex(store_id), object_id, nbytes, ticket, pid, hint, machine or _this_machine()
+    )
 
 
 def decode(text: str) -> Token:
@@ -120,3 +127,8 @@ def original_named(name: str) -> Token | None:
 def _decode_source(text: str) -> Source:
     grant, port, tls = _SOURCE_FIELDS.unpack(binascii.a2b_base64(text[:_SOURCE_LENGTH]))
     return Source(grant, port, tls, text[_SOURCE_LENGTH:])
+
+
+# A child may be in a new PID namespace, which counts as another machine.
+os.register_at_fork(after_in_child=_this_machine.cache_clear)
+os.register_at_fork(after_in_child=blank.cache_clear)

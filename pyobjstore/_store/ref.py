@@ -1,12 +1,12 @@
 """Ref: a handle that keeps its object alive, and that travels between processes as a pickle.
 
-Its base, csrc/handle/handle.c, owns the hold and has `get` and `frame`.
+Its base, csrc/handle/handle.c, owns the hold and has `get` and `frame`. A pickle is the call `Ref(token)`,
+which comes to `load` unless the store is open here already.
 """
 
 from __future__ import annotations
 
 import contextlib
-import sys
 from collections.abc import Callable
 from types import FrameType
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
@@ -36,13 +36,11 @@ _remote: Callable[[], Any]
 class Ref(handle.Handle, Generic[T_co]):
     """A handle to a stored object. The object lives while a Ref to it exists anywhere."""
 
-    # Without a connection, `_unresolved` names the object. Only a Ref to a copy from another machine has
-    # `_original`.
-    __slots__ = ("__weakref__", "_original", "_unresolved")
+    __module__ = "pyobjstore"  # pickles name the class, and outlive any layout of the package
+    __slots__ = ("__weakref__", "_unresolved")
 
     if TYPE_CHECKING:
-        _unresolved: _token.Token
-        _original: _token.Token
+        _unresolved: _token.Token  # names the object while there is no connection
 
         def get(self, *, readonly: bool = False, shared: bool = False, device: Any = None) -> T_co: ...
 
@@ -100,7 +98,7 @@ class Ref(handle.Handle, Generic[T_co]):
     @staticmethod
     def from_token(token: str) -> Ref[Any]:
         """The Ref that `token` names. If the object is gone, only `get` says so."""
-        return load(token)
+        return Ref(token)
 
     def _describe(self) -> Any:
         info = ffi.new("pos_object_info *")
@@ -110,8 +108,9 @@ class Ref(handle.Handle, Generic[T_co]):
     def _as_token(self, ticket: int) -> _token.Token:
         if self._connection is None:
             return self._unresolved._replace(ticket=ticket)
-        original = getattr(self, "_original", None)
-        token = _token.Token(self._connection.address, self._id, self.nbytes, ticket, b"", None, original)
+        token = _token.Token(
+            self._connection.address, self._id, self.nbytes, ticket, b"", None, self._original
+        )
         server = servers.of_this_job()
         return server.sign(token) if server else token
 
@@ -165,21 +164,13 @@ class Ref(handle.Handle, Generic[T_co]):
         """The same before and after a fetch, and on every machine."""
         if self._connection is None:
             return self._unresolved.identity
-        original: _token.Token | None = getattr(self, "_original", None)
-        return original.identity if original else (self._connection.store_id, self._id)
+        return self._original.identity if self._original else (self._connection.store_id, self._id)
 
     def __eq__(self, other: object) -> bool:
         return self._identity() == other._identity() if isinstance(other, Ref) else NotImplemented
 
     def __hash__(self) -> int:
         return hash(self._identity())
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        caller = sys._getframe().f_back
-        carrier = caller and CARRIERS.get(caller.f_globals.get("__name__", ""))
-        if caller and carrier and (reduction := carrier(self, caller)) is not None:
-            return reduction
-        return load, (self._token_with_ticket(),)
 
     def __copy__(self) -> Ref[T_co]:
         return self
@@ -210,7 +201,7 @@ class Ref(handle.Handle, Generic[T_co]):
 
 
 def load(token: str) -> Ref[Any]:
-    """Unpickles a Ref. An error here would break a whole pool or queue, so errors wait for `get`."""
+    """The Ref of any token. An error here would break a whole pool or queue, so errors wait for `get`."""
     ref = _unheld(_token.decode(token))
     with contextlib.suppress(Error, OSError):
         ref._hold_here()
@@ -219,7 +210,7 @@ def load(token: str) -> Ref[Any]:
 
 def acquire(connection: Connection, nbytes: int, function: Callable[..., int], *args: object) -> Ref[Any]:
     """The Ref for the hold that a C call returns."""
-    ref: Ref[Any] = Ref(connection, 0, nbytes)
+    ref = handle.empty_ref(connection, 0, nbytes)
     call(ref._take, function, *args)
     return ref
 
@@ -237,7 +228,7 @@ def _decode(memory: Any, start: int, size: int, readonly: bool, ref: Ref[Any] | 
 
 
 def _unheld(token: _token.Token) -> Ref[Any]:
-    ref: Ref[Any] = Ref(None, token.object_id, token.nbytes)
+    ref = handle.empty_ref(None, token.object_id, token.nbytes)
     ref._unresolved = token
     return ref
 
@@ -278,3 +269,4 @@ def _explain_missing_store(token: _token.Token) -> str:
 
 
 handle.set_ref_type(Ref, _decode)
+handle.set_pickling(CARRIERS, servers.FLAG.encode(), _token.blank, _connection._connections.get, load)

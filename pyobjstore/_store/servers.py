@@ -78,7 +78,7 @@ def announced_in(job: Connection) -> list[tuple[int, Endpoint]]:
 
 
 def _value_named(job: Connection, name: str) -> Any:
-    held, size = handle.Handle(job, 0, 0), ffi.new("uint64_t *")
+    held, size = handle.empty_ref(job, 0, 0), ffi.new("uint64_t *")
     call(held._take, lib.pos_find, job.handle, name.encode(), 0, size)
     held.nbytes = size[0]
     return held.get()

@@ -104,7 +104,7 @@ class Store(handle.StoreBase):
         connection = self._open()
         encoded = encode_name(name)
         size = ffi.new("uint64_t *")
-        ref: Ref[Any] = Ref(connection, 0, 0)
+        ref = handle.empty_ref(connection, 0, 0)
         if ref._take(lib.pos_find, connection.handle, encoded, 0, size) > 0 or binding.wait(
             lambda seconds: ref._take(lib.pos_find, connection.handle, encoded, seconds, size), timeout
         ):
@@ -159,7 +159,7 @@ class Store(handle.StoreBase):
             )
         size = ffi.new("uint64_t *")
         # Its id becomes 0 if this caller is the one to load.
-        ref: Ref[T] = Ref(connection, -1, 0)
+        ref: Ref[T] = handle.empty_ref(connection, -1, 0)
 
         def attempt(seconds: float) -> int:
             return ref._take(lib.pos_claim, connection.handle, encoded, number, seconds, size)

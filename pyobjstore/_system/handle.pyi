@@ -6,7 +6,8 @@ from typing import Any, TypeVar, overload
 from numpy.typing import NDArray
 from typing_extensions import Self
 
-from pyobjstore._discovery.connection import Connection
+from pyobjstore._discovery.connection import Address, Connection
+from pyobjstore._discovery.token import Token
 from pyobjstore._store.ref import Ref
 
 _T = TypeVar("_T")
@@ -14,15 +15,18 @@ _T = TypeVar("_T")
 class Handle:
     """The base of Ref. It owns at most one hold, which ends with it.
 
-    Ref supplies `_resolve()`, which finds a connection, and `_get_elsewhere(readonly, shared, device)`.
+    For the rest Ref supplies `_resolve()`, `_get_elsewhere(readonly, shared, device)` and
+    `_token_with_ticket()`.
     """
 
     nbytes: int
+    _original: Token | None
     @property
     def _connection(self) -> Connection | None: ...
     @property
     def _id(self) -> int: ...
-    def __new__(cls, connection: Connection | None, object_id: int, nbytes: int, /) -> Self: ...
+    def __new__(cls, token: str, /) -> Self:
+        """Loads a pickle."""
     def get(self, *, readonly: bool = False, shared: bool = False, device: Any = None) -> Any: ...
     def frame(self, *, shared: bool = False) -> memoryview: ...
     def _take(self, function: Callable[..., int], /, *args: object) -> int:
@@ -67,6 +71,17 @@ class View:
 
 def set_ref_type(ref_type: type[Handle], decode: Callable[[Any, int, int, bool, Any], Any], /) -> None:
     """Says what `put` returns, and who reads the frames that need a codec."""
+
+def set_pickling(
+    carriers: dict[str, Any],
+    serving_flag: bytes,
+    blank_token: Callable[[Address], bytes],
+    already_open: Callable[[str], Connection | None],
+    load_any: Callable[[str], Ref[Any]],
+    /,
+) -> None: ...
+def empty_ref(connection: Connection | None, object_id: int, nbytes: int, /) -> Ref[Any]:
+    """A Ref that holds nothing yet."""
 
 def redeem(connection: Connection, object_id: int, nbytes: int, ticket: int, /) -> Ref[Any]:
     """Takes a hold, and uses up the ticket, unless that is 0."""
