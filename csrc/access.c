@@ -1,6 +1,6 @@
 /* Entering and leaving the store. There is no daemon, so the chores are done here, by whoever
- * comes by: reaping the dead on the way in; removing files and trimming memory on the way out. */
-#include <limits.h>
+ * comes by: reaping the dead and seeing to old tickets on the way in; removing files and trimming memory
+ * on the way out. */
 #include <stdlib.h>
 
 #include "store.h"
@@ -9,6 +9,7 @@
 #define REAPS_PER_TICK 64
 #define RELIEF_PAUSE_MS 1000
 #define DECAY_MS 30000
+#define LINKS_PER_VISIT 4096
 
 void store_retain(pos_store *store) {
     atomic_fetch_add_explicit(&store->references, 1, memory_order_relaxed);
@@ -44,10 +45,11 @@ static void relieve_tables(pos_store *store) {
 /* Returns whether another process was waiting. */
 static bool unlock(pos_store *store) {
     if (store->must_relieve_tables) relieve_tables(store);
-    bool wake = store->must_wake_waiters, contended = lock_release(store);
-    store->must_wake_waiters = false;
+    name_wake wake = store->due_wake;
+    if (wake.word) store->due_wake = (name_wake){0};
+    bool contended = lock_release(store);
     pthread_mutex_unlock(&store->gate);
-    if (wake) os_futex_wake(&store->header->name_events, INT_MAX);
+    if (wake.word) wake_deliver(store, wake);
     return contended;
 }
 
@@ -113,11 +115,11 @@ static pos_status leave_tidy(pos_store *store, uint64_t warm_goal) {
         if (too_warm && !trim_step(store)) store->next_trim_ms = os_now_ms() + TICK_MS;
 
         uint32_t slot = DERIVED(store)->lists[LIST_TRASH].first;
-        pos_id trash = slot ? id_of(store, slot) : 0;
+        pos_id trash = slot && !store->leaves_files_to_others ? id_of(store, slot) : 0;
         bool contended = unlock(store);
         if (!trash && !too_warm) return POS_OK;
-        if (trash) spill_remove(store, trash);
-        else if (contended) os_yield();
+        if (trash && !spill_remove(store, trash)) trash = 0;
+        if (!trash && contended) os_yield();
 
         pos_status status = store_enter_to_tidy(store, PATIENCE_SECONDS);
         if (status) return status;
@@ -130,21 +132,43 @@ static pos_status leave_tidy(pos_store *store, uint64_t warm_goal) {
 
 void store_leave(pos_store *store) { leave_tidy(store, UINT64_MAX); }
 
+pos_status store_tidy(pos_store *store, uint64_t warm_goal) {
+    pos_status status = leave_tidy(store, warm_goal);
+    return status ? status : store_enter_to_tidy(store, PATIENCE_SECONDS);
+}
+
+pos_status store_visit_links(pos_store *store, link_visitor visit, void *argument) {
+    pos_status status = POS_OK;
+    for (uint32_t index = 1; !status && index < COUNT(store, TABLE_LINKS); index++) {
+        if (LINK(store, index)->target) status = visit(store, index, argument);
+        if (status || index % LINKS_PER_VISIT) continue;
+        if (unlock(store)) os_yield();
+        status = store_enter_to_tidy(store, PATIENCE_SECONDS);
+    }
+    return status;
+}
+
+/* If it fails, it has left the lock. */
+static pos_status tick(pos_store *store, int64_t now) {
+    shared_header *header = store->header;
+    uint64_t warm = heap_warm_bytes(store), unneeded = MIN(warm, header->unneeded_warm_bytes);
+    process_reap_some(store, REAPS_PER_TICK);
+    pos_status status = POS_OK;
+    if (is_due(&header->last_decay_ms, now, DECAY_MS)) {
+        /* Warm memory that a whole period did not need goes back. */
+        header->unneeded_warm_bytes = UINT64_MAX;
+        status = store_tidy(store, heap_warm_bytes(store) - unneeded);
+    }
+    if (!status) status = pipes_end_tickets(store, now);
+    return status ? status : forgotten_spill(store, now);
+}
+
 pos_status store_enter(pos_store *store) {
     shared_header *header = store->header;
     pos_status status = store_enter_to_tidy(store, PATIENCE_SECONDS);
     if (status) return status;
     int64_t now = os_now_ms();
-    if (is_due(&header->last_tick_ms, now, TICK_MS)) {
-        uint64_t warm = heap_warm_bytes(store), unneeded = MIN(warm, header->unneeded_warm_bytes);
-        process_reap_some(store, REAPS_PER_TICK);
-        if (is_due(&header->last_decay_ms, now, DECAY_MS)) {
-            /* Warm memory that a whole period did not need goes back. */
-            header->unneeded_warm_bytes = UINT64_MAX;
-            status = leave_tidy(store, heap_warm_bytes(store) - unneeded);
-            if (status || (status = store_enter_to_tidy(store, PATIENCE_SECONDS))) return status;
-        }
-    }
+    if (is_due(&header->last_tick_ms, now, TICK_MS) && (status = tick(store, now))) return status;
     if (!header->destroyed) return POS_OK;
     store_leave(store);
     return fail(POS_BROKEN, "this store has been destroyed");

@@ -172,6 +172,26 @@ static pos_status check_memory(pos_store *store) {
     return POS_OK;
 }
 
+/* Unlocked, since a disk may be slow. */
+static pos_status check_spill_files(pos_store *store) {
+    pos_object_info infos[32];
+    int count;
+    for (uint32_t cursor = 0; (count = pos_list(store, &cursor, infos, sizeof infos / sizeof *infos)) > 0;)
+        for (const pos_object_info *info = infos; info < infos + count; info++) {
+            if (!info->is_spilled || info->is_draft || info->is_ended) continue;
+            pos_status status = inspect_spill_file(store, info->id, info->size);
+            if (status == POS_BROKEN)
+                return fail(
+                    status,
+                    "the store's check failed: the spill file of object %lx%s%s%s in %s was removed or "
+                    "truncated by another program. Delete that object; the rest of the store works",
+                    (unsigned long)info->id, *info->name ? " ('" : "", info->name, *info->name ? "')" : "",
+                    store->label.identity.spill_path);
+            if (status && status != POS_NOT_FOUND) return status;
+        }
+    return (pos_status)count;
+}
+
 pos_status pos_check(pos_store *store) {
     pos_status status = store_enter(store);
     if (status) return status;
@@ -181,7 +201,8 @@ pos_status pos_check(pos_store *store) {
     if (!status) status = check_names(store, counts);
     if (!status) status = check_records(store, counts);
     if (!status) status = check_memory(store);
+    bool has_files = DERIVED(store)->tallies[TALLY_SPILLED].objects;
     store_leave(store);
     free(counts);
-    return status;
+    return status || !has_files ? status : check_spill_files(store);
 }

@@ -268,8 +268,6 @@ void pos_view_close(pos_view *view) {
     if (view) view_free((store_view *)view);
 }
 
-void pos_view_close_at(pos_view **view) { pos_view_close(*view); }
-
 static uint64_t sum_of(const uint64_t *sizes, size_t count) {
     uint64_t sum = 0;
     while (count) sum += sizes[--count];
@@ -330,13 +328,8 @@ pos_id pos_try_put_parts(pos_store *store, char *const *parts, const uint64_t *s
     return result ? result : POS_SLOW;
 }
 
-pos_id pos_put_with_tail(pos_store *store, const char *head, uint64_t head_size, const char *body,
-                         uint64_t body_size, const char *tail, uint64_t tail_size, const pos_naming *naming) {
-    return pos_put_parts(store, (char *[]){(char *)head, (char *)body, (char *)tail},
-                         (uint64_t[]){head_size, body_size, tail_size}, 3, naming);
-}
-
 pos_id pos_put(pos_store *store, const char *head, uint64_t head_size, const char *body, uint64_t body_size,
                const pos_naming *naming) {
-    return pos_put_with_tail(store, head, head_size, body, body_size, NULL, 0, naming);
+    return pos_put_parts(store, (char *[]){(char *)head, (char *)body}, (uint64_t[]){head_size, body_size}, 2,
+                         naming);
 }

@@ -23,6 +23,12 @@ pos_status fail_unnamed(const char *name) {
 }
 
 pos_status fail_system(int error, const char *action) {
+    uint64_t data_limit = error == ENOMEM ? os_data_limit() : UINT64_MAX;
+    if (data_limit != UINT64_MAX)
+        return fail(POS_SYSTEM,
+                    "cannot %s: %s. `ulimit -d` allows this process %.0f MiB, and counts every value that it "
+                    "has from the store, although those are shared. Raise it, or drop some values",
+                    action, strerror(error), in_mib(data_limit));
     const char *advice = error == EMFILE   ? ". Close some files, or raise `ulimit -n`"
                          : error == ENOMEM ? ". Check free memory, `ulimit -v` and vm.max_map_count"
                          : error == EFBIG  ? ". Raise `ulimit -f`"

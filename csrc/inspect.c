@@ -19,13 +19,25 @@ static void describe(pos_store *store, uint32_t slot, pos_object_info *info) {
     if (record->name) memcpy(info->name, NAME(store, record->name)->text, POS_NAME_MAX);
 }
 
+pos_status inspect_spill_file(pos_store *store, pos_id id, uint64_t size) {
+    if (!spill_verify(store, id, size)) return POS_OK;
+    /* A delete may have removed it meanwhile. */
+    pos_status status = store_enter(store);
+    if (status) return status;
+    bool is_sealed = record_find(store, id);
+    store_leave(store);
+    return is_sealed ? spill_verify(store, id, size) : fail_stale();
+}
+
 pos_status pos_describe(pos_store *store, pos_id id, pos_object_info *info) {
     pos_status status = store_enter(store);
     if (status) return status;
     uint32_t slot = record_find(store, id);
     if (slot) describe(store, slot, info);
     store_leave(store);
-    return slot ? POS_OK : fail_stale();
+    if (!slot) return fail_stale();
+    status = info->is_spilled ? inspect_spill_file(store, id, info->size) : POS_OK;
+    return status == POS_BROKEN ? POS_NOT_FOUND : status;
 }
 
 int pos_list(pos_store *store, uint32_t *cursor, pos_object_info *infos, int capacity) {

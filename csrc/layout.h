@@ -7,6 +7,8 @@
  * hold      a bit that says a process has a Ref: it keeps the object alive
  * pin       a bit that says a process uses the bytes: it keeps them in place
  * link      a hold that belongs to no process: a ticket, or an object's hold on its child
+ * stranded  kept by tickets alone
+ * outsider  a process to which the spill folder's path means another place, as in another container
  * extent    a run of units in a heap
  * slab      a 64 KiB extent cut into equal chunks, for small objects
  * warm      free, but still backed by memory
@@ -46,6 +48,7 @@
 #define CHUNK_STEP 64
 #define GROUP_UNITS 512
 #define GROUP_WORDS (GROUP_UNITS / 64)
+#define AWAITED_WORDS 256
 
 /* A store that takes effect after everything before it, and before everything after it. */
 #define COMMIT(field, value)                                                                                 \
@@ -102,9 +105,15 @@ typedef struct {
     _Atomic pos_id target; /* 0 if the link is free */
     pos_id parent;         /* 0 for a ticket */
     uint64_t generation;
-    uint32_t position; /* among the parent's children */
+    union {
+        uint32_t position; /* among the parent's children */
+        uint32_t pipe;     /* of a ticket: the inode that its pickle travels through, or 0 */
+    };
     /* derived */
     uint32_t previous, next;
+    /* hints */
+    uint16_t made_at; /* in seconds, which wrap */
+    uint8_t misses;   /* looks in a row that did not find its pipe */
 } shared_link;
 
 /* In use while it has an object or a claimant. */
@@ -206,15 +215,24 @@ typedef struct {
     uint64_t trims, recoveries;
 
     /* Hints: any value is safe. */
-    uint32_t has_name_waiters, reap_cursor;
+    uint32_t awaited_by_groups, reap_cursor;
     int64_t last_tick_ms, last_decay_ms, last_notice_ms;
     uint64_t unneeded_warm_bytes; /* the least warm memory seen since the last decay */
 
     shared_derived derived;
+
+    /* Earlier releases leave the rest zero, which is valid, and can share a store with this one. */
+    _Alignas(64) _Atomic uint64_t spill_site; /* see folder.c; also used outside the lock */
+    _Atomic uint32_t has_outsiders;           /* one has used an object, so no object may leave memory */
+    /* More hints. Waiters sleep on the last two, outside the lock. */
+    int64_t last_pipe_look_ms, last_survey_ms;
+    _Atomic uint32_t group_wakes, awaited[AWAITED_WORDS];
 } shared_header;
 
 _Static_assert(sizeof(shared_label) == 1080 && sizeof(shared_record) == 80 && sizeof(shared_link) == 40 &&
-                   sizeof(shared_name) == 280 && sizeof(shared_slab) == 80 && sizeof(shared_header) == 2752,
+                   sizeof(shared_name) == 280 && sizeof(shared_slab) == 80 &&
+                   offsetof(shared_header, spill_site) == 2752,
                "a change of layout needs a new FORMAT_VERSION and a migration");
+_Static_assert(sizeof(shared_header) <= 4096, "only the header's first page has memory");
 
 #endif

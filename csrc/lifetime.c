@@ -95,7 +95,6 @@ pos_status pos_destroy(pos_store *store) {
     process_reap_some(store, PROCESS_LIMIT);
     for (uint32_t slot = 1; slot < COUNT(store, TABLE_RECORDS); slot++)
         if (RECORD(store, slot)->state == STATE_SEALED) record_end(store, slot);
-    name_announce(store);
     store_leave(store);
     return POS_OK;
 }

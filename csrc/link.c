@@ -7,6 +7,9 @@ static uint32_t *list_of(pos_store *store, const shared_link *link) {
                         : &RECORD(store, slot_of(link->target))->first_ticket;
 }
 
+/* Calls keep the last tick close to the present, and reading it is cheaper than reading the clock. */
+static uint16_t present_second(pos_store *store) { return (uint16_t)(store->header->last_tick_ms / 1000); }
+
 void link_index(pos_store *store, uint32_t index) {
     shared_link *link = LINK(store, index);
     uint32_t *first = list_of(store, link), target = record_find(store, link->target);
@@ -41,6 +44,8 @@ pos_status link_add(pos_store *store, pos_id target, pos_id parent, uint32_t pos
     link->generation = link->generation % GENERATION_MAX + 1;
     link->parent = parent;
     link->position = position;
+    link->made_at = present_second(store);
+    link->misses = 0;
     COMMIT(link->target, target);
     link_index(store, *index);
     return POS_OK;
@@ -59,4 +64,8 @@ void link_remove(pos_store *store, uint32_t index) {
         if (child && !--RECORD(store, child)->parents) record_unsettle(store, child);
     }
     link_free(store, index);
+}
+
+int64_t link_age_ms(pos_store *store, const shared_link *link) {
+    return (uint16_t)(present_second(store) - link->made_at) * INT64_C(1000);
 }

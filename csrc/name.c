@@ -7,7 +7,7 @@ static uint32_t *bucket_of(pos_store *store, uint32_t hash) {
     return TABLE(store, TABLE_BUCKETS, uint32_t) + (hash & (COUNT(store, TABLE_BUCKETS) - 1));
 }
 
-static uint32_t hash_of(const char *text) { return (uint32_t)hash_bytes(text, strnlen(text, POS_NAME_MAX)); }
+uint32_t name_hash(const char *text) { return (uint32_t)hash_bytes(text, strnlen(text, POS_NAME_MAX)); }
 
 static void push(uint32_t *first, shared_name *name, uint32_t index) {
     name->next = *first;
@@ -21,7 +21,7 @@ pos_status name_validate(const char *text) {
 
 uint32_t name_find(pos_store *store, const char *text) {
     if (!COUNT(store, TABLE_BUCKETS)) return 0;
-    uint32_t hash = hash_of(text), index = *bucket_of(store, hash);
+    uint32_t hash = name_hash(text), index = *bucket_of(store, hash);
     while (index && (NAME(store, index)->hash != hash || strcmp(NAME(store, index)->text, text)))
         index = NAME(store, index)->next;
     return index;
@@ -37,7 +37,7 @@ void name_reindex(pos_store *store) {
     for (uint32_t index = 1; index < COUNT(store, TABLE_NAMES); index++) {
         shared_name *name = NAME(store, index);
         bool in_use = name->object || name->claimant;
-        push(in_use ? bucket_of(store, name->hash = hash_of(name->text)) : &DERIVED(store)->free_name, name,
+        push(in_use ? bucket_of(store, name->hash = name_hash(name->text)) : &DERIVED(store)->free_name, name,
              index);
     }
 }
@@ -61,7 +61,7 @@ pos_status name_find_or_add(pos_store *store, const char *text, uint32_t *index)
     shared_name *name = NAME(store, *index = DERIVED(store)->free_name);
     DERIVED(store)->free_name = name->next;
     strcpy(name->text, text);
-    push(bucket_of(store, name->hash = hash_of(text)), name, *index);
+    push(bucket_of(store, name->hash = name_hash(text)), name, *index);
     return POS_OK;
 }
 
@@ -72,12 +72,6 @@ void name_settle(pos_store *store, uint32_t index) {
     while (*link != index) link = &NAME(store, *link)->next;
     *link = name->next;
     push(&DERIVED(store)->free_name, name, index);
-}
-
-void name_announce(pos_store *store) {
-    store->header->name_events++;
-    store->must_wake_waiters |= store->header->has_name_waiters != 0;
-    store->header->has_name_waiters = 0;
 }
 
 void name_note_on_record(pos_store *store, uint32_t index, uint32_t slot) {
@@ -97,7 +91,7 @@ void name_bind(pos_store *store, uint32_t index, uint32_t slot) {
     } else {
         DERIVED(store)->names++;
     }
-    name_announce(store);
+    wake_announce(store, name->hash);
 }
 
 void name_unbind(pos_store *store, uint32_t index) {
@@ -110,6 +104,6 @@ void name_unbind(pos_store *store, uint32_t index) {
 
 void name_unclaim(pos_store *store, uint32_t index) {
     COMMIT(NAME(store, index)->claimant, 0);
+    wake_announce(store, NAME(store, index)->hash);
     name_settle(store, index);
-    name_announce(store);
 }

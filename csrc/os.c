@@ -69,6 +69,62 @@ bool os_pid_is_gone(int pid) {
     return has_exited;
 }
 
+int os_parent_of(int pid, int *parent) {
+    char path[32];
+    uint64_t number = 0;
+    snprintf(path, sizeof path, "/proc/%d/status", pid);
+    errno = ENOENT;
+    if (!os_read_number(path, "PPid:", &number)) return errno;
+    *parent = (int)number;
+    return 0;
+}
+
+static struct dirent *next_entry(DIR *folder, int *error) {
+    errno = 0;
+    struct dirent *entry = readdir(folder);
+    if (!entry) *error = errno;
+    return entry;
+}
+
+int os_each_process(bool (*visit)(int pid, void *argument), void *argument) {
+    DIR *processes = opendir("/proc");
+    if (!processes) return errno;
+    int error = 0;
+    for (struct dirent *entry; (entry = next_entry(processes, &error));)
+        if (atoi(entry->d_name) && !visit(atoi(entry->d_name), argument)) break;
+    closedir(processes);
+    return error;
+}
+
+static DIR *open_descriptors(int pid) {
+    char path[32];
+    snprintf(path, sizeof path, "/proc/%d/fd", pid);
+    return opendir(path);
+}
+
+int os_each_pipe(int pid, bool (*visit)(uint64_t inode, void *argument), void *argument) {
+    DIR *descriptors = open_descriptors(pid);
+    if (!descriptors) return errno;
+    int error = 0;
+    for (struct dirent *entry; !error && (entry = next_entry(descriptors, &error));) {
+        char target[32] = {0};
+        if (entry->d_name[0] == '.') continue;
+        if (readlinkat(dirfd(descriptors), entry->d_name, target, sizeof target - 1) < 0 && errno != ENOENT)
+            error = errno;
+        bool is_pipe = !strncmp(target, "pipe:[", 6) || !strncmp(target, "socket:[", 8);
+        if (is_pipe && !visit(strtoull(strchr(target, '[') + 1, NULL, 10), argument)) break;
+    }
+    closedir(descriptors);
+    return error;
+}
+
+int os_user(void) { return (int)geteuid(); }
+
+uint64_t os_data_limit(void) {
+    struct rlimit data;
+    return getrlimit(RLIMIT_DATA, &data) < 0 ? UINT64_MAX : data.rlim_cur;
+}
+
 uint64_t os_page_size(void) { return (uint64_t)sysconf(_SC_PAGESIZE); }
 
 uint64_t os_memory_size(void) { return (uint64_t)sysconf(_SC_PHYS_PAGES) * os_page_size(); }
@@ -89,10 +145,22 @@ void os_relax(void) {
 #endif
 }
 
+static bool futex_wait(void *word, int operation, uint32_t expected, uint32_t bits, double seconds) {
+    struct timespec time = {.tv_sec = (time_t)seconds};
+    time.tv_nsec = (long)((seconds - (double)time.tv_sec) * 1e9);
+    return syscall(SYS_futex, word, operation, expected, &time, NULL, bits) == 0 || errno == EAGAIN;
+}
+
 bool os_futex_wait(void *word, uint32_t expected, double seconds) {
-    struct timespec timeout = {.tv_sec = (time_t)seconds};
-    timeout.tv_nsec = (long)((seconds - (double)timeout.tv_sec) * 1e9);
-    return syscall(SYS_futex, word, FUTEX_WAIT, expected, &timeout, NULL, 0) == 0 || errno == EAGAIN;
+    return futex_wait(word, FUTEX_WAIT, expected, 0, seconds);
+}
+
+bool os_futex_wait_bits(void *word, uint32_t expected, uint32_t bits, double deadline) {
+    return futex_wait(word, FUTEX_WAIT_BITSET, expected, bits, deadline);
+}
+
+void os_futex_wake_bits(void *word, uint32_t bits) {
+    syscall(SYS_futex, word, FUTEX_WAKE_BITSET, INT32_MAX, NULL, NULL, bits);
 }
 
 void os_futex_wake(void *word, int count) { syscall(SYS_futex, word, FUTEX_WAKE, count, NULL, NULL, 0); }
@@ -133,7 +201,7 @@ int os_set_aside(int fd) {
     /* Nothing can be read or written at the last offset. Not every file system lets us go that far. */
     if (lseek(fd, INT64_MAX, SEEK_SET) < 0) lseek(fd, 0, SEEK_END);
     /* From 64 on the kernel must grow its table, which stalls a process with threads for over 10 ms. */
-    int high = duplicate(fd, 48);
+    int high = duplicate(fd, fd > 48 ? fd : 48);
     return high < 0 ? duplicate(fd, STDERR_FILENO + 1) : high;
 }
 
@@ -177,27 +245,29 @@ static int open_if_same(int folder, const char *entry, const os_file *wanted) {
     return fd;
 }
 
-int os_find_open_file(const os_file *file) {
-    int fd = -ENOENT;
-    DIR *processes = opendir("/proc");
-    if (!processes) return -errno;
-    for (struct dirent *process; fd < 0 && (process = readdir(processes));) {
-        char path[sizeof process->d_name + 16];
-        snprintf(path, sizeof path, "/proc/%s/fd", process->d_name);
-        DIR *descriptors = atoi(process->d_name) ? opendir(path) : NULL;
-        if (!descriptors) continue;
-        for (struct dirent *entry; fd < 0 && (entry = readdir(descriptors));)
-            fd = open_if_same(dirfd(descriptors), entry->d_name, file);
-        closedir(descriptors);
-    }
-    closedir(processes);
-    return fd;
+typedef struct {
+    const os_file *wanted;
+    int fd;
+} file_search;
+
+static bool lacks_file(int pid, void *argument) {
+    file_search *search = argument;
+    DIR *descriptors = open_descriptors(pid);
+    if (!descriptors) return true;
+    for (struct dirent *entry; search->fd < 0 && (entry = readdir(descriptors));)
+        search->fd = open_if_same(dirfd(descriptors), entry->d_name, search->wanted);
+    closedir(descriptors);
+    return search->fd < 0;
 }
 
-int os_open_private_folder(const char *path, bool create) {
+int os_find_open_file(const os_file *file) {
+    file_search search = {file, -ENOENT};
+    int error = os_each_process(lacks_file, &search);
+    return error ? -error : search.fd;
+}
+
+int os_open_private_folder(const char *path) {
     int fd = os_open_in(AT_FDCWD, path, O_PATH | O_DIRECTORY | O_NOFOLLOW);
-    if (fd == -ENOENT && create)
-        return mkdir(path, 0700) < 0 && errno != EEXIST ? -errno : os_open_private_folder(path, false);
     if (fd < 0) return fd;
     struct stat status;
     int error = fstat(fd, &status) < 0 ? errno : status.st_uid != geteuid() ? EPERM : 0;
@@ -206,19 +276,43 @@ int os_open_private_folder(const char *path, bool create) {
 }
 
 int os_open_in(int folder, const char *name, int flags) {
-    return above_standard_streams(TEMP_FAILURE_RETRY(openat(folder, name, flags | O_CLOEXEC, 0600)));
+    /* systemd-tmpfiles removes old files from /var/tmp, but spares sticky ones. */
+    return above_standard_streams(
+        TEMP_FAILURE_RETRY(openat(folder, name, flags | O_CLOEXEC, S_ISVTX | 0600)));
 }
 
 int os_close(int fd) { return close(fd) < 0 && errno != EINTR ? errno : 0; }
 
 int os_remove_in(int folder, const char *name) { return ERRNO_OF(unlinkat(folder, name, 0)); }
 
+int os_make_folder(const char *path) { return mkdir(path, 0700) < 0 && errno != EEXIST ? errno : 0; }
+
+int os_mount_of(const char *folder, uint64_t *mount) {
+    char path[40];
+    int fd = os_open_in(AT_FDCWD, folder, O_PATH);
+    if (fd < 0) return -fd;
+    snprintf(path, sizeof path, "/proc/self/fdinfo/%d", fd);
+    bool known = os_read_number(path, "mnt_id:", mount);
+    close(fd);
+    return known ? 0 : ENODATA;
+}
+
+static int describe(int result, const struct stat *status, os_file *file) {
+    if (result < 0) return errno;
+    *file = (os_file){
+        status->st_dev,   status->st_ino, (uint64_t)status->st_size, (uint64_t)status->st_blocks * 512,
+        status->st_nlink, status->st_uid};
+    return 0;
+}
+
 int os_describe(int fd, os_file *file) {
     struct stat status;
-    if (fstat(fd, &status) < 0) return errno;
-    *file = (os_file){status.st_dev, status.st_ino, (uint64_t)status.st_size,
-                      (uint64_t)status.st_blocks * 512, status.st_nlink};
-    return 0;
+    return describe(fstat(fd, &status), &status, file);
+}
+
+int os_describe_path(const char *path, os_file *file) {
+    struct stat status;
+    return describe(stat(path, &status), &status, file);
 }
 
 bool os_is_open_on(int fd, const os_file *file) {
@@ -341,7 +435,9 @@ void *os_map_aligned(uint64_t size, bool shared, int fd, uint64_t offset) {
     if (room && (uintptr_t)room % HUGE_PAGE == 0) return room;
     if (room) munmap(room, size);
 
-    room = mmap(NULL, size + HUGE_PAGE, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+    /* The kernel checks `ulimit -d` for new addresses only, and a process past it can allocate nothing. */
+    room = mmap(NULL, size + HUGE_PAGE, shared ? PROT_NONE : PROT_WRITE,
+                MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
     if (room == MAP_FAILED) return NULL;
     uint64_t lead = -(uintptr_t)room % HUGE_PAGE;
     if (!os_map(room + lead, size, shared, fd, offset)) {
@@ -370,6 +466,11 @@ int os_allow_writes(void *address, uint64_t size) {
 
 int os_set_inherited(void *address, uint64_t size, bool inherited) {
     return ERRNO_OF(madvise(address, size, inherited ? MADV_DOFORK : MADV_DONTFORK));
+}
+
+void os_drop_pages(void *address, uint64_t size) {
+    uint64_t page = os_page_size(), lead = -(uintptr_t)address % page;
+    if (size > lead) madvise((char *)address + lead, (size - lead) / page * page, MADV_DONTNEED);
 }
 
 int os_collapse(void *address, uint64_t size) { return ERRNO_OF(madvise(address, size, MADV_COLLAPSE)); }

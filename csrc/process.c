@@ -39,6 +39,7 @@ bool mark_is_used(pos_store *store, uint32_t slot, mark_kind kind) {
 pos_status mark_take(pos_store *store, uint32_t slot, use_kind use) {
     pos_status status = mark_reserve(store, store->session.process, slot);
     if (status) return status;
+    folder_note_use(store);
     if (use == USE_HOLD) store_retain(store);
     else RECORD(store, slot)->pinned_again = true;
     store->used_slot_end = MAX(store->used_slot_end, slot + 1);

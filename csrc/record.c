@@ -45,12 +45,12 @@ static bool is_idle(const shared_record *record) {
     return record->state == STATE_SEALED && !record->pinners && in_memory(record->place);
 }
 
-static bool is_kept_by_name(const shared_record *record) {
-    return record->name && (!record->name_is_weak || record->pinners);
+bool record_is_held_or_named(const shared_record *record) {
+    return record->holders || (record->name && (!record->name_is_weak || record->pinners));
 }
 
 bool record_is_wanted(const shared_record *record) {
-    return record->holders || record->tickets || record->parents || is_kept_by_name(record);
+    return record_is_held_or_named(record) || record->tickets || record->parents;
 }
 
 bool record_ends_quickly(pos_store *store, uint32_t slot) {
@@ -67,7 +67,7 @@ record_list record_due_list(pos_store *store, const shared_record *record) {
 
 unsigned record_due_tallies(pos_store *store, const shared_record *record) {
     if (record->state != STATE_SEALED) return 0;
-    bool stranded = record->tickets && !record->holders && !record->parents && !is_kept_by_name(record);
+    bool stranded = record->tickets && !record->parents && !record_is_held_or_named(record);
     return 1u << TALLY_SEALED | (unsigned)(record->place == PLACE_DISK) << TALLY_SPILLED |
            (unsigned)stranded << TALLY_STRANDED |
            (unsigned)is_idle(record) << (in_slab(store, record->place) ? TALLY_IDLE_SMALL : TALLY_IDLE_LARGE);
@@ -159,6 +159,7 @@ static void settle_one(pos_store *store, uint32_t slot) {
 }
 
 uint32_t record_next_to_spill(pos_store *store) {
+    if (store->is_outsider || store->header->has_outsiders) return 0;
     uint32_t large = DERIVED(store)->lists[LIST_IDLE_LARGE].first;
     return large ? large : DERIVED(store)->lists[LIST_IDLE_SMALL].first;
 }

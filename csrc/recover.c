@@ -69,5 +69,4 @@ void recover(pos_store *store) {
         record_settle(store, slot);
     }
     process_reap_some(store, PROCESS_LIMIT);
-    name_announce(store);
 }

@@ -1,5 +1,7 @@
 /* Finds a place for a new object: in free memory, else in memory that idle objects give up by
  * spilling, else on disk. */
+#include <errno.h>
+
 #include "store.h"
 
 #define MEASURE_EVERY_MS 50
@@ -77,8 +79,7 @@ pos_status room_try(pos_store *store, uint64_t size, unsigned flags, uint32_t *s
                : take_memory(store, size, flags, slot, extent);
 }
 
-/* Leaves the lock. Sets *spilled unless the disk refused. */
-static pos_status spill_and_leave(pos_store *store, uint32_t slot, bool *spilled) {
+pos_status room_spill_and_leave(pos_store *store, uint32_t slot, bool *spilled) {
     shared_record *record = RECORD(store, slot);
     pos_id id = id_of(store, slot);
     uint64_t size = record->size, place = record->place;
@@ -94,7 +95,7 @@ static pos_status spill_and_leave(pos_store *store, uint32_t slot, bool *spilled
     bool moved = false;
     if (*spilled && !(status = store_enter_to_tidy(store, LONG_PATIENCE_SECONDS))) {
         /* Whoever pinned it meanwhile needs it in place, or may have written to it. */
-        moved = !record->pinned_again && record->pinners == 1;
+        moved = !record->pinned_again && record->pinners == 1 && !store->header->has_outsiders;
         if (moved) {
             record_move(store, slot, PLACE_DISK);
             mark_drop(store, slot, USE_CALL_PIN);
@@ -161,6 +162,11 @@ pos_status room_make(pos_store *store, uint64_t size, unsigned flags, uint32_t *
             continue;
         }
         uint32_t victim = !status && disk_has_room ? choose_victim(store, growth, spill_budget) : 0;
+        if (!status && store->is_outsider) {
+            store_leave(store);
+            if (folder_is_in_sight(store)) continue;
+            return spill_fail(store, OUT_OF_SIGHT, size);
+        }
         if (!victim && !status && !(status = record_spare(store, slot))) {
             *extent = (heap_extent){.offset = PLACE_DISK};
             record_begin(store, *slot, size, PLACE_DISK, flags);
@@ -171,6 +177,6 @@ pos_status room_make(pos_store *store, uint64_t size, unsigned flags, uint32_t *
             return status;
         }
         spill_budget -= MIN(spill_budget, MAX(RECORD(store, victim)->size, FILE_COST));
-        if ((status = spill_and_leave(store, victim, &disk_has_room))) return status;
+        if ((status = room_spill_and_leave(store, victim, &disk_has_room))) return status;
     }
 }

@@ -49,7 +49,9 @@ static pos_status map_store(pos_store *store, int fd) {
         !(store->uses = os_map(NULL, uses_size(store), false, -1, 0)))
         return fail_system(errno, "map the store");
     store->ceiling = store->label.identity.capacity;
-    return tables_fit(store) ? POS_OK : fail(POS_BROKEN, "the file's header is damaged; remove it");
+    if (!tables_fit(store)) return fail(POS_BROKEN, "the file's header is damaged; remove it");
+    folder_is_in_sight(store);
+    return POS_OK;
 }
 
 pos_status pos_open(int fd, const pos_limits *limits, pos_store **opened) {

@@ -58,6 +58,12 @@ typedef struct {
     bool refused;
 } spare_mappings;
 
+typedef struct {
+    _Atomic uint32_t *word; /* NULL if nobody is to be woken */
+    uint32_t bit;
+    bool groups_too;
+} name_wake;
+
 typedef struct store_view store_view;
 
 struct pos_store {
@@ -71,6 +77,8 @@ struct pos_store {
     _Atomic uint64_t references; /* the opener, each hold and each view */
     _Atomic uint64_t ceiling;    /* the capacity, or less when the machine is short of memory */
     _Atomic bool huge_pages_refused;
+    _Atomic bool is_outsider, leaves_files_to_others;
+    _Atomic int last_pipe_owner; /* a hint: the pid that had a pipe open which we looked for */
     struct {
         _Atomic uint64_t start, end, trims;
     } populated; /* a hint: this range was in our page tables when the store had made that many trims */
@@ -88,7 +96,8 @@ struct pos_store {
     size_t deferred_count, deferred_room;
     store_view *drafts;
     spare_mappings spares;
-    bool must_wake_waiters, must_relieve_tables;
+    name_wake due_wake;
+    bool must_relieve_tables;
     int64_t ceiling_measured_ms, next_trim_ms, next_reap_ms, next_relief_ms;
 };
 
@@ -183,9 +192,10 @@ void record_move(pos_store *store, uint32_t slot, uint64_t place); /* gives up i
 void record_leave_draft(pos_store *store, uint32_t slot, record_state state);
 void record_end(pos_store *store, uint32_t slot);
 void record_settle(pos_store *store, uint32_t slot); /* after any change to it */
-uint32_t record_next_to_spill(pos_store *store);
+uint32_t record_next_to_spill(pos_store *store);     /* or 0 */
 void record_unsettle(pos_store *store, uint32_t slot);
 bool record_ends_quickly(pos_store *store, uint32_t slot); /* its end would leave no chore to do */
+bool record_is_held_or_named(const shared_record *record);
 bool record_is_wanted(const shared_record *record);
 record_list record_due_list(pos_store *store, const shared_record *record);
 unsigned record_due_tallies(pos_store *store, const shared_record *record);
@@ -195,8 +205,10 @@ pos_status link_add(pos_store *store, pos_id target, pos_id parent, uint32_t pos
 void link_index(pos_store *store, uint32_t index);
 void link_remove(pos_store *store, uint32_t index);
 void link_free(pos_store *store, uint32_t index);
+int64_t link_age_ms(pos_store *store, const shared_link *link); /* to a second */
 
 /* name.c */
+uint32_t name_hash(const char *text); /* unlocked */
 uint32_t name_find(pos_store *store, const char *text);
 pos_status name_find_or_add(pos_store *store, const char *text, uint32_t *index); /* then name_settle */
 void name_note_on_record(pos_store *store, uint32_t index, uint32_t slot);
@@ -205,9 +217,18 @@ void name_unbind(pos_store *store, uint32_t index);
 void name_unclaim(pos_store *store, uint32_t index);
 void name_settle(pos_store *store, uint32_t index);
 void name_reindex(pos_store *store);
-void name_announce(pos_store *store);
 uint32_t name_slot(pos_store *store, uint32_t index); /* of its object, or 0; accepts index 0 */
 pos_status name_validate(const char *text);           /* unlocked */
+
+/* wake.c */
+typedef struct {
+    _Atomic uint32_t *word;
+    uint32_t seen, bits;
+    uint32_t needed; /* how many of the names must come */
+} name_watch;
+void wake_watch(pos_store *store, const char *name, bool in_group, name_watch *watch); /* adds to it */
+void wake_announce(pos_store *store, uint32_t hash); /* the way out of the lock delivers */
+void wake_deliver(pos_store *store, name_wake wake); /* unlocked */
 
 /* session.c (unlocked) */
 pos_status session_begin(pos_store *store, store_session *session, bool may_fail);
@@ -242,12 +263,24 @@ pos_status lock_acquire(pos_store *store, double patience, bool keep_gate);
 bool lock_try(pos_store *store);
 bool lock_release(pos_store *store); /* returns whether anyone was waiting */
 
-/* spill.c (unlocked, with the object pinned or ended). These return 0, a descriptor or minus an errno. */
+/* folder.c (unlocked) */
+#define OUT_OF_SIGHT EXDEV                      /* the errno of an outsider */
+bool folder_is_in_sight(pos_store *store);      /* and sets is_outsider */
+int folder_open(pos_store *store, bool create); /* a descriptor, or minus an errno */
+/* Needs the lock. What an outsider has made or read must stay where it can reach it. */
+static inline void folder_note_use(pos_store *store) {
+    if (store->is_outsider) COMMIT(store->header->has_outsiders, true);
+}
+
+/* spill.c (unlocked, with the object pinned or ended). An int is 0, a descriptor or minus an errno. */
 int spill_open(pos_store *store, pos_id id, int flags);
 int spill_write(pos_store *store, pos_id id, const void *bytes, uint64_t written, uint64_t size);
-void spill_remove(pos_store *store, pos_id id);
+bool spill_remove(pos_store *store, pos_id id); /* false if only another process can */
 pos_status spill_fail(pos_store *store, int error, uint64_t size);
 pos_status spill_open_whole(pos_store *store, pos_id id, uint64_t size, int flags, int *fd);
+/* POS_BROKEN if the file is known to be gone or cut short, else POS_OK. Needs no pin, but without one
+ * the answer stands only if the object is still sealed afterwards. */
+pos_status spill_verify(pos_store *store, pos_id id, uint64_t size);
 
 /* spare.c (unlocked). Only for private mappings of the store's own file. */
 bool spare_take(pos_store *store, file_mapping *wanted);  /* by its offset and size */
@@ -259,6 +292,10 @@ void spare_release_all(pos_store *store);
 pos_status store_enter(pos_store *store);
 pos_status store_enter_to_tidy(pos_store *store, double patience); /* a destroyed store lets it in too */
 void store_leave(pos_store *store);
+/* These two need the lock, and let others in between their steps. If they fail, they have left it. */
+pos_status store_tidy(pos_store *store, uint64_t warm_goal);
+typedef pos_status (*link_visitor)(pos_store *store, uint32_t index, void *argument); /* likewise */
+pos_status store_visit_links(pos_store *store, link_visitor visit, void *argument);
 /* For pos_try_*: false if entering would mean a wait or a chore. Leaving passes the call's result on. */
 bool store_try_enter(pos_store *store);
 pos_id store_leave_at_once(pos_store *store, pos_id result);
@@ -279,6 +316,13 @@ void fork_unwatch(pos_store *store);
 pos_status room_try(pos_store *store, uint64_t size, unsigned flags, uint32_t *slot, heap_extent *extent);
 /* Unlocked. On success it returns inside the lock, with a draft record in memory or on disk. */
 pos_status room_make(pos_store *store, uint64_t size, unsigned flags, uint32_t *slot, heap_extent *extent);
+/* Spills an idle object, and leaves the lock. Sets *spilled unless the disk refused. */
+pos_status room_spill_and_leave(pos_store *store, uint32_t slot, bool *spilled);
+
+/* pipes.c, forgotten.c: chores for pickles that nobody loads. They fail only as store_tidy does. */
+#define LOOK_EVERY_MS 5000
+pos_status pipes_end_tickets(pos_store *store, int64_t now_ms);
+pos_status forgotten_spill(pos_store *store, int64_t now_ms);
 
 /* copy.c (unlocked). Offsets are from the start of the object. */
 typedef struct {
@@ -306,7 +350,8 @@ struct store_view {
     uint64_t place;
     bool pinned;
     use_kind pin;
-    void *copy; /* if the data is plain memory of this process */
+    void *copy;          /* if the data is plain memory of this process */
+    bool copy_stands_in; /* for a mapping that could not be had */
     file_mapping mapping;
     bool may_be_spared; /* its mapping has been private, and of the store's file, all along */
 
@@ -324,6 +369,9 @@ bool view_make_private(store_view *view);
 void view_keep_pin(store_view *view); /* needs the gate; once the caller can reach the data */
 void view_unpin(store_view *view);
 void view_free(store_view *view);
+
+/* inspect.c (unlocked). POS_BROKEN if a spilled object has lost its file, POS_NOT_FOUND if it has ended. */
+pos_status inspect_spill_file(pos_store *store, pos_id id, uint64_t size);
 
 /* draft.c */
 void draft_abandon_all(pos_store *store); /* unlocked, in a forked child */

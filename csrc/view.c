@@ -124,6 +124,8 @@ void view_free(store_view *view) {
     view_unpin(view);
     store_release(view->store);
     pthread_mutex_destroy(&view->writing);
+    /* There may be thousands, and malloc returns nothing that lies below a block in use. */
+    if (view->copy && view->copy_stands_in) os_drop_pages(view->copy, view->public.size);
     free(view->copy);
     free(view);
 }
@@ -153,7 +155,9 @@ static pos_status open_view(store_view *view, bool shared) {
     }
     if (shared) return view_map(view, true) ? POS_OK : POS_SYSTEM;
     /* A private mapping shows others' later writes, so it is no copy of a mutable object. */
-    if (view->public.size > POS_COPY_MAX && !is_mutable && view_map(view, false)) return POS_OK;
+    bool wants_mapping = view->public.size > POS_COPY_MAX && !is_mutable;
+    if (wants_mapping && view_map(view, false)) return POS_OK;
+    view->copy_stands_in = wants_mapping;
     status = view_copy(view);
     view_unpin(view);
     return status;
@@ -181,6 +185,7 @@ static pos_status read_small(pos_store *store, uint32_t slot, void *buffer, uint
     const shared_record *record = RECORD(store, slot);
     if (size > record->size) return fail(POS_INVALID, "the object has fewer than %lu bytes", size);
     if (!in_memory(record->place) || size > POS_SMALL_MAX) return POS_SLOW;
+    folder_note_use(store);
     memcpy(buffer, BYTES_AT(store, record->place), size);
     return POS_OK;
 }
@@ -212,26 +217,4 @@ pos_status pos_try_read_named(pos_store *store, const char *name, void *buffer, 
     else if (RECORD(store, slot)->child_count) status = POS_SLOW;
     else status = read_small(store, slot, buffer, *size = RECORD(store, slot)->size);
     return (pos_status)store_leave_at_once(store, status);
-}
-
-static int aligned_start(const char *buffer) { return (int)(-(uintptr_t)buffer % 64); }
-
-int pos_read(pos_store *store, pos_id id, char *buffer, uint64_t size) {
-    pos_status status = pos_read_into(store, id, buffer + aligned_start(buffer), size);
-    return status ? status : aligned_start(buffer);
-}
-
-int pos_read_named(pos_store *store, const char *name, char *buffer, uint64_t size) {
-    int result = name_validate(name);
-    if (result || (result = store_enter(store))) return result;
-    uint32_t slot = name_slot(store, name_find(store, name));
-    const shared_record *record = RECORD(store, slot);
-    if (!slot) {
-        result = fail_unnamed(name);
-    } else if (in_memory(record->place) && record->size <= POS_SMALL_MAX && !record->child_count) {
-        result = (int)record->size * 64 + aligned_start(buffer);
-        if (record->size == size) memcpy(buffer + result % 64, BYTES_AT(store, record->place), size);
-    }
-    store_leave(store);
-    return result;
 }

@@ -1,30 +1,30 @@
-/* The public calls that wait for names. All waiters sleep on one counter of name events. */
+/* The public calls that wait for names. */
 #include "store.h"
 
-#define NAP_SECONDS 0.05 /* bounds the cost of a wake-up lost with a killed process */
+/* Waiters look again this often, and so learn of a death, a destroyed store or a wake-up that was lost. */
+#define NAP_SECONDS 0.05
+#define POLL_SECONDS 0.0005
 
-/* Runs inside the lock. Returns the call's result, or sets how many events could change its answer. */
-typedef pos_id (*attempt_function)(pos_store *store, void *request, uint32_t *events_needed);
+/* Runs inside the lock, and returns the call's result. With a `watch`, POS_TIMEOUT fills that in. */
+typedef pos_id (*attempt_function)(pos_store *store, void *request, name_watch *watch);
 
 static pos_id wait_for(pos_store *store, attempt_function attempt, void *request, double timeout) {
-    shared_header *header = store->header;
-    double deadline = timeout > 0 ? os_now_seconds() + timeout : 0;
-    for (;;) {
+    _Atomic uint32_t *events = &store->header->name_events;
+    double now = timeout ? os_now_seconds() : 0, deadline = now + timeout;
+    for (;; now = os_now_seconds()) {
         pos_status status = store_enter(store);
         if (status) return status;
-        uint32_t needed = 0;
-        pos_id result = attempt(store, request, &needed);
-        double left = !needed || timeout == 0 ? 0 : timeout < 0 ? NAP_SECONDS : deadline - os_now_seconds();
-        uint32_t start = header->name_events;
-        if (left > 0) header->has_name_waiters = true;
+        name_watch watch = {.needed = 1};
+        pos_id result = attempt(store, request, timeout < 0 || now < deadline ? &watch : NULL);
+        uint32_t start = *events;
         store_leave(store);
-        if (!(left > 0)) return result;
+        if (!watch.word) return result;
 
-        /* Only the first event wakes us; a wait for many names must not look them all up after each. */
-        double nap_end = os_now_seconds() + MIN(left, NAP_SECONDS);
-        for (uint32_t now;
-             (now = header->name_events) - start < needed && (left = nap_end - os_now_seconds()) > 0;)
-            os_futex_wait(&header->name_events, now, now == start ? left : MIN(left, 0.0005));
+        double nap_end = timeout < 0 ? now + NAP_SECONDS : MIN(now + NAP_SECONDS, deadline);
+        if (!os_futex_wait_bits(watch.word, watch.seen, watch.bits, nap_end) || watch.needed == 1) continue;
+        /* A wait for many names must not look them all up after each one. */
+        for (uint32_t count; (count = *events) - start < watch.needed && (now = os_now_seconds()) < nap_end;)
+            os_futex_wait(events, count, MIN(nap_end - now, POLL_SECONDS));
     }
 }
 
@@ -32,6 +32,8 @@ typedef struct {
     const char *name;
     uint64_t version;
     uint64_t *size;
+    pos_id lost;     /* an object whose spill file is gone */
+    bool is_spilled; /* the one found */
 } name_request;
 
 static pos_id hold_found(pos_store *store, uint32_t slot, uint64_t *size) {
@@ -40,17 +42,18 @@ static pos_id hold_found(pos_store *store, uint32_t slot, uint64_t *size) {
     return status ? status : id_of(store, slot);
 }
 
-static pos_id attempt_find(pos_store *store, void *argument, uint32_t *events_needed) {
+static pos_id attempt_find(pos_store *store, void *argument, name_watch *watch) {
     const name_request *request = argument;
     uint32_t slot = name_slot(store, name_find(store, request->name));
     if (slot) return hold_found(store, slot, request->size);
-    *events_needed = 1;
+    if (watch) wake_watch(store, request->name, false, watch);
     return POS_TIMEOUT;
 }
 
 pos_id pos_find(pos_store *store, const char *name, double timeout_seconds, uint64_t *size) {
     pos_id result = name_validate(name);
-    if (!result) result = wait_for(store, attempt_find, &(name_request){name, 0, size}, timeout_seconds);
+    if (!result)
+        result = wait_for(store, attempt_find, &(name_request){.name = name, .size = size}, timeout_seconds);
     if (result != POS_TIMEOUT) return result;
     return timeout_seconds == 0
                ? fail_unnamed(name)
@@ -64,14 +67,18 @@ pos_id pos_try_find(pos_store *store, const char *name, uint64_t *size) {
     return store_leave_at_once(store, slot ? hold_found(store, slot, size) : fail_unnamed(name));
 }
 
-static pos_id attempt_claim(pos_store *store, void *argument, uint32_t *events_needed) {
-    const name_request *request = argument;
+static pos_id attempt_claim(pos_store *store, void *argument, name_watch *watch) {
+    name_request *request = argument;
+    uint32_t lost = record_find(store, request->lost);
+    if (lost) record_end(store, lost);
     uint32_t name = name_find(store, request->name), slot = name_slot(store, name);
-    if (slot && RECORD(store, slot)->version == request->version)
+    if (slot && RECORD(store, slot)->version == request->version) {
+        request->is_spilled = RECORD(store, slot)->place == PLACE_DISK;
         return hold_found(store, slot, request->size);
+    }
     uint32_t claimant = name ? NAME(store, name)->claimant : 0;
     if (claimant && !process_reap(store, claimant)) {
-        *events_needed = 1;
+        if (watch) wake_watch(store, request->name, false, watch);
         return fail(POS_TIMEOUT, "process %d is still loading '%s'", PROCESS(store, claimant)->pid,
                     request->name);
     }
@@ -84,9 +91,13 @@ static pos_id attempt_claim(pos_store *store, void *argument, uint32_t *events_n
 
 pos_id pos_claim(pos_store *store, const char *name, uint64_t version, double timeout_seconds,
                  uint64_t *size) {
-    pos_status status = name_validate(name);
-    return status ? status
-                  : wait_for(store, attempt_claim, &(name_request){name, version, size}, timeout_seconds);
+    name_request request = {.name = name, .version = version, .size = size};
+    pos_id result = name_validate(name);
+    if (result) return result;
+    while ((result = wait_for(store, attempt_claim, &request, timeout_seconds)) > 0 && request.is_spilled &&
+           spill_verify(store, result, *size))
+        pos_release(store, request.lost = result);
+    return result;
 }
 
 pos_status pos_unclaim(pos_store *store, const char *text) {
@@ -104,13 +115,15 @@ typedef struct {
     char *present;
 } many_request;
 
-static pos_id attempt_many(pos_store *store, void *argument, uint32_t *events_needed) {
+static pos_id attempt_many(pos_store *store, void *argument, name_watch *watch) {
     const many_request *request = argument;
     size_t found = 0;
     for (size_t i = 0; i < request->count; i++)
         found += (size_t)(request->present[i] = name_slot(store, name_find(store, request->names[i])) != 0);
     if (found >= request->wanted) return POS_OK;
-    *events_needed = (uint32_t)MIN(request->wanted - found, INT32_MAX);
+    for (size_t i = 0; watch && i < request->count; i++)
+        if (!request->present[i]) wake_watch(store, request->names[i], request->count > 1, watch);
+    if (watch) watch->needed = (uint32_t)MIN(request->wanted - found, INT32_MAX);
     return fail(POS_TIMEOUT, "only %zu of the %zu names wanted exist", found, request->wanted);
 }
 

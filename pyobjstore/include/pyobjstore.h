@@ -59,16 +59,8 @@ typedef struct {
 pos_status pos_map(pos_store *store, pos_id id, unsigned flags, pos_view **view);
 /* Ends a view or a draft, and discards a draft that is not sealed. Accepts NULL. */
 void pos_view_close(pos_view *view);
-void pos_view_close_at(pos_view **view); /* for finalizers, which know only where the view was opened */
 /* Copies the object's first `size` bytes. */
 pos_status pos_read_into(pos_store *store, pos_id id, void *buffer, uint64_t size);
-/* Copies the object's first `size` bytes to the first multiple of 64 in `buffer`, which has
- * `size` + 63 bytes. Returns where in `buffer` they start. */
-int pos_read(pos_store *store, pos_id id, char *buffer, uint64_t size);
-/* pos_read by name, in one step and without a hold. Returns 64 times the object's size plus the start,
- * and copies only if that size is `size`. Returns 0 for an object that is over POS_SMALL_MAX, is
- * spilled or has children. */
-int pos_read_named(pos_store *store, const char *name, char *buffer, uint64_t size);
 
 /* ---- Making objects ---- */
 
@@ -99,10 +91,7 @@ void pos_discard(pos_view *draft);
 /* Creates, writes and seals head + body. The caller gets a hold. */
 pos_id pos_put(pos_store *store, const char *head, uint64_t head_size, const char *body,
                uint64_t body_size, const pos_naming *naming);
-/* The same for three parts, and for any number. */
-pos_id pos_put_with_tail(pos_store *store, const char *head, uint64_t head_size, const char *body,
-                         uint64_t body_size, const char *tail, uint64_t tail_size,
-                         const pos_naming *naming);
+/* The same for any number of parts. */
 pos_id pos_put_parts(pos_store *store, char *const *parts, const uint64_t *sizes, size_t count,
                      const pos_naming *naming);
 
@@ -193,6 +182,7 @@ typedef struct {
     uint64_t recoveries;
 } pos_stats;
 
+/* POS_NOT_FOUND also for an object whose spill file another program has removed. */
 pos_status pos_describe(pos_store *store, pos_id id, pos_object_info *info);
 /* Each returns a count of entries. For pos_list, start with *cursor = 0 and stop at 0.
  * pos_children writes none unless all fit. */
@@ -200,7 +190,7 @@ int pos_list(pos_store *store, uint32_t *cursor, pos_object_info *infos, int cap
 int pos_children(pos_store *store, pos_id id, pos_id *children, int capacity);
 int pos_holder_pids(pos_store *store, pos_id id, int32_t *pids, int capacity);
 pos_status pos_get_stats(pos_store *store, pos_stats *stats);
-/* Verifies every invariant; POS_BROKEN names the first that fails. */
+/* Verifies every invariant and spill file; POS_BROKEN names the first that fails. */
 pos_status pos_check(pos_store *store);
 /* Gives all freed memory back to the system. */
 pos_status pos_trim(pos_store *store);

@@ -1,9 +1,11 @@
 #include "operations.h"
 
 #include <sys/prctl.h>
+#include <sys/stat.h>
 #include <sys/wait.h>
 
 #include "steps.h"
+#include "store.h" /* to make time pass, and to find spill files */
 
 #define TRY(call)                        \
     do {                                 \
@@ -112,6 +114,29 @@ static void hold_much(scene *at) {
 static void name_one_and_close_descriptors(scene *at) {
     name_one(at);
     close(pos_descriptor(at->store));
+}
+
+static pos_id ask_ticket_for_pipe(scene *at, pos_id id, bool is_open) {
+    int ends[2];
+    struct stat status;
+    REQUIRE(!pipe(ends) && !fstat(ends[0], &status) && !close(ends[1]) && (is_open || !close(ends[0])));
+    at->tickets_asked++;
+    return MUST(pos_ticket_for_pipe(at->store, id, (uint32_t)status.st_ino));
+}
+
+static void ticket_for_two_pipes(scene *at) {
+    hold_one(at);
+    ask_ticket_for_pipe(at, at->id, true);
+    at->must_survive = released(at, at->id);
+    hold_chain(at);
+    ask_ticket_for_pipe(at, at->id, false);
+    released(at, at->id);
+}
+
+static void ticket_a_chain(scene *at) {
+    hold_chain(at);
+    MUST(ask_ticket(at));
+    at->must_survive = released(at, at->id);
 }
 
 /* ---- Operations ---- */
@@ -276,6 +301,53 @@ static int64_t claim(scene *at) {
     return result;
 }
 
+/* Makes a call that finds every ticket that much older, and the chores due. */
+static int64_t call_later(scene *at, int seconds, pos_stats *stats) {
+    shared_header *header = at->store->header;
+    for (uint32_t link = 1; link < COUNT(at->store, TABLE_LINKS); link++) LINK(at->store, link)->made_at -= seconds;
+    header->last_tick_ms = header->last_pipe_look_ms = header->last_survey_ms = 0;
+    return CALL(pos_get_stats(at->store, stats));
+}
+
+/* A chore that fails is left for a later call. */
+static int64_t outwait_closed_pipe(scene *at) {
+    for (int looks = 0; looks < 8 && CALL(pos_describe(at->store, at->id, &(pos_object_info){0})) != POS_NOT_FOUND; looks++)
+        TRY(call_later(at, 6, &(pos_stats){0}));
+    REQUIRE(steps_upset_happened() || steps_refused || CALL(pos_hold(at->store, at->id)) == POS_NOT_FOUND);
+    return 0;
+}
+
+static int64_t outwait_old_tickets(scene *at) {
+    pos_stats stats = {0};
+    /* The chain's last object, and a bystander's. */
+    for (int looks = 0; looks < 8 && stats.spilled_objects < 2; looks++) TRY(call_later(at, 61, &stats));
+    REQUIRE(steps_upset_happened() || stats.spilled_objects == 2);
+    return 0;
+}
+
+static void name_one_and_lose_its_file(scene *at) {
+    char path[POS_PATH_MAX + 32];
+    at->id = released(at, MUST(payload_put(at->store, at->size, NEW, TARGET)));
+    snprintf(path, sizeof path, "%s/%lx", at->store->label.identity.spill_path, (unsigned long)at->id);
+    REQUIRE(!unlink(path));
+    at->lost = at->id;
+}
+
+static int64_t claim_what_was_lost(scene *at) {
+    pos_id found = released(at, CALL(pos_claim(at->store, TARGET, NEW, 0, &(uint64_t){0})));
+    /* In doubt, the file is there. */
+    REQUIRE(found <= 0 || steps_upset_happened());
+    int64_t result = found < 0 ? found : put_named(at);
+    MUST(pos_unclaim(at->store, TARGET));
+    return result;
+}
+
+static int64_t wake_waiters(scene *at) {
+    char present[2];
+    int64_t result = CALL(pos_wait(at->store, (char *[]){TARGET, "never"}, 2, 1, 1e-4, present));
+    return result == POS_TIMEOUT ? put_named(at) : result;
+}
+
 static int64_t trim(scene *at) { return CALL(pos_trim(at->store)); }
 
 static int64_t reap(scene *at) { return CALL(pos_get_stats(at->store, &(pos_stats){0})); }
@@ -397,6 +469,10 @@ const operation OPERATIONS[] = {
     {"get shared from disk", TIGHT, MB, name_one, get_shared, OLD, OLD, SPILLS},
     {"read from disk", TIGHT, MB, name_one, copy_out, OLD, OLD, SPILLS},
     {"delete from disk", TIGHT, MB, name_one, delete, OLD, ABSENT, PLAIN},
+    {"claim what has lost its file", TIGHT, MB, name_one_and_lose_its_file, claim_what_was_lost, ABSENT, NEW, SPILLS},
+    {"spill what old tickets keep", ROOMY, MEDIUM, ticket_a_chain, outwait_old_tickets, ABSENT, ABSENT, PLAIN},
+    {"end the ticket of a closed pipe", ROOMY, SMALL, ticket_for_two_pipes, outwait_closed_pipe, ABSENT, ABSENT, PLAIN},
+    {"put an awaited name", ROOMY, SMALL, NULL, wake_waiters, ABSENT, NEW, PLAIN},
     {"trim", ROOMY, LARGE, leave_warm_memory, trim, ABSENT, ABSENT, PLAIN},
     {"trim huge pages", WITH_HUGE_PAGES, LARGE, leave_warm_memory, trim, ABSENT, ABSENT, PLAIN},
     {"reap", ROOMY, MEDIUM, leave_a_dead_process, reap, ABSENT, ABSENT, PLAIN},

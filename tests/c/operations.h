@@ -21,6 +21,7 @@ typedef struct {
     pos_view *view;
     uint64_t tickets_asked;
     pos_id must_survive; /* an object with the seed OLD that only a ticket keeps */
+    pos_id lost;         /* an object whose spill file was removed: it counts as absent */
 } scene;
 
 typedef struct {

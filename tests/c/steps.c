@@ -36,6 +36,8 @@ void steps_arm(upset *planned) {
     steps_taken = 0;
 }
 
+bool steps_upset_happened(void) { return plan && plan->happened; }
+
 long steps_resources_held(void) { return descriptors + allocations + file_mappings; }
 
 static bool is_due(upset_kind kind, const char *call) {
@@ -205,7 +207,7 @@ long __wrap_syscall(long number, void *word, int operation, unsigned value, void
     if (fails("futex", ENOMEM, ENOSYS)) return -1;
     /* Thousands of trials cannot each wait out a nap. Waking early is always allowed. */
     struct timespec instant = {.tv_nsec = 1000};
-    return syscall(number, word, operation, value, operation == FUTEX_WAIT ? &instant : timeout, other_word, other_value);
+    return syscall(number, word, operation, value, operation == FUTEX_WAIT || operation == FUTEX_WAIT_BITSET ? &instant : timeout, other_word, other_value);
 }
 
 int __wrap_poll(struct pollfd *files, nfds_t count, int timeout) { return blocking_fails("poll", ENOMEM, EINVAL) ? -1 : poll(files, count, timeout); }
@@ -216,15 +218,21 @@ int __wrap_kill(int pid, int signal) { return fails("kill", EPERM, EPERM) ? -1 :
 
 /* ---- Files ---- */
 
+static int uncounted = -1; /* a descriptor whose calls are no steps */
+
 int __wrap_openat(int folder, const char *path, int flags, mode_t mode) {
     bool is_figure = !strncmp(path, "/proc/", 6) && strncmp(path, "/proc/self/", 11);
+    /* How many of these are read depends on what else the machine runs. */
+    if (is_figure && atoi(path + 6)) return uncounted = opened(openat(folder, path, flags, mode));
     if (is_refused(is_figure ? NO_PROC_FIGURES : 0, ENOENT) || blocking_fails("openat", EMFILE, EACCES)) return -1;
     return opened(openat(folder, path, flags, mode));
 }
 
 /* Linux closes the descriptor even when it reports an error. */
 int __wrap_close(int fd) {
-    bool failed = blocking_fails("close", ENOSPC, EIO);
+    bool is_step = fd != uncounted;
+    uncounted = -1;
+    bool failed = is_step && blocking_fails("close", ENOSPC, EIO);
     int error = errno;
     REQUIRE(!close(fd));
     descriptors--;
@@ -262,7 +270,7 @@ int __wrap_unlinkat(int folder, const char *path, int flags) {
     return -1;
 }
 
-ssize_t __wrap_read(int fd, void *data, size_t size) { return blocking_fails("read", ENOMEM, EIO) ? -1 : read(fd, data, size); }
+ssize_t __wrap_read(int fd, void *data, size_t size) { return fd != uncounted && blocking_fails("read", ENOMEM, EIO) ? -1 : read(fd, data, size); }
 
 int __wrap_ioctl(int fd, unsigned long request, void *argument) {
     return is_refused(NO_PAGEMAP_SCAN, ENOTTY) || fails("ioctl", ENOMEM, EINVAL) ? -1 : ioctl(fd, request, argument);

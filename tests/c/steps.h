@@ -29,6 +29,7 @@ typedef struct {
 
 /* Counts this process's steps from now on. NULL ends that. */
 void steps_arm(upset *planned);
+bool steps_upset_happened(void);
 /* Descriptors, allocations and views' mappings that the core has taken and not given back. */
 long steps_resources_held(void);
 

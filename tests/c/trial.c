@@ -45,7 +45,7 @@ static bystanders add_bystanders(pos_store *store) {
 static int64_t seed_named(pos_store *store, const char *name) {
     pos_id id = CALL(pos_find(store, name, 0, &(uint64_t){0}));
     if (id == POS_NOT_FOUND) return ABSENT;
-    int64_t seed = MUST(payload_get(store, id));
+    int64_t seed = id == state->scene.lost ? ABSENT : MUST(payload_get(store, id));
     pos_release(store, id);
     return seed;
 }
@@ -144,6 +144,7 @@ static uint64_t inspect(const operation *operation, const bystanders *kept) {
     /* An emulator may not pass orphans to us, and then await_all cannot wait for them. */
     for (double end = now_seconds() + 10; MUST(pos_get_stats(store, &stats)), stats.processes > 1; usleep(1000))
         REQUIRE(now_seconds() < end);
+    if (state->scene.lost) REQUIRE(CALL(pos_delete(store, state->scene.lost)) == POS_NOT_FOUND || !state->finished);
     MUST(pos_check(store));
     int64_t seed = seed_named(store, TARGET);
     REQUIRE(seed == operation->after || (seed == operation->before && !state->finished));

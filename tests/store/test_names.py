@@ -204,3 +204,40 @@ def test_a_name_may_be_an_enum_of_strings(store):
     key = enum.Enum("Key", {"TRAIN": "train"}, type=str).TRAIN
     assert store.get_or_put(key, lambda: 1) == store.get_or_put(key, lambda: 2) == store.find("train")
     assert store.get(key) == 1
+
+
+@pytest.mark.parametrize("wait", ["get('awaited', timeout=None)", "wait(['awaited', 'never'])"])
+def test_puts_of_other_names_do_not_wake_a_waiter(store_name, wait):
+    store = pyobjstore.Store(store_name)
+    code = f"""
+        import resource, sys, time, pyobjstore
+        store = pyobjstore.Store(sys.argv[1])
+        print(flush=True)
+        began, before = time.monotonic(), resource.getrusage(resource.RUSAGE_THREAD).ru_nvcsw
+        store.{wait}
+        naps = (time.monotonic() - began) / 0.05
+        print(resource.getrusage(resource.RUSAGE_THREAD).ru_nvcsw - before - int(3 * naps), flush=True)
+    """
+    with start_script(code, store_name) as waiter:
+        waiter.stdout.readline()
+        for number in range(500):
+            store.put(number, "other", replace=True)
+            time.sleep(0.0005)
+        store.put(1, "awaited")
+        assert int(waiter.stdout.readline()) < 50
+
+
+@pytest.mark.parametrize("wait", ["get(name, timeout=None)", "wait([name, 'never'])"])
+def test_a_put_wakes_its_waiter_at_once(wait):
+    # A waiter that had to finish its nap each time would need minutes.
+    run_script(
+        f"""
+        import os, pyobjstore
+        is_child = not os.fork()
+        for turn in range(is_child, 6000, 2):
+            name = str(turn - 1)
+            turn and pyobjstore.{wait}
+            pyobjstore.put(turn, str(turn))
+        is_child or os.wait()
+        """
+    )
