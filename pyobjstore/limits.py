@@ -65,22 +65,35 @@ def memory_cgroup() -> MemoryCgroup | None:
     found = [
         MemoryCgroup(int(word), f"{folder}/{usage}", f"{folder}/memory.stat")
         for folder in _cgroup_folders("memory")
-        for limit, usage in (
-            ("memory.max", "memory.current"),
-            ("memory.high", "memory.current"),
-            ("memory.limit_in_bytes", "memory.usage_in_bytes"),
+        for words, usage in (
+            (_words(f"{folder}/memory.max") + _words(f"{folder}/memory.high"), "memory.current"),
+            (_version_1_memory_limits(folder), "memory.usage_in_bytes"),
         )
-        for word in _words(f"{folder}/{limit}")
+        for word in words
         if word.isdigit() and int(word) < ram_size()
     ]
-    return min(found, default=None)
+    # Of equal limits the first, since the outermost cgroup's usage includes the others'.
+    return min(found, key=operator.attrgetter("limit"), default=None)
 
 
 def is_in_ram(path: str | os.PathLike[str]) -> bool:
     """Whether files at `path` take memory rather than disk."""
-    device = os.stat(path).st_dev
-    in_ram = (line for line in _lines("/proc/self/mountinfo") if " - tmpfs " in line or " - ramfs " in line)
-    return any(line.split()[2] == f"{os.major(device)}:{os.minor(device)}" for line in in_ram)
+    return filesystem_type(path) in ("tmpfs", "ramfs")
+
+
+def filesystem_type(path: str | os.PathLike[str]) -> str:
+    """Such as "ext4" or "nfs4"; empty if it cannot be told."""
+    number, folder = os.stat(path).st_dev, os.path.join(os.path.realpath(path), "")
+    enclosing = []
+    for line in _lines("/proc/self/mountinfo"):
+        mount, _, filesystem = line.partition(" - ")
+        _, _, device, _, mount_point, *_ = mount.split(" ")
+        if device == f"{os.major(number)}:{os.minor(number)}":
+            return filesystem.split()[0]
+        if folder.startswith(os.path.join(mount_point.replace("\\040", " "), "")):
+            enclosing.append((len(mount_point), filesystem.split()[0]))
+    # A btrfs subvolume has a device number that no mount shows.
+    return max(enclosing, default=(0, ""))[1]
 
 
 def ram_size() -> int:
@@ -97,6 +110,13 @@ def _lines(path: str) -> list[str]:
 
 def _words(path: str) -> list[str]:
     return " ".join(_lines(path)).split()
+
+
+def _version_1_memory_limits(folder: str) -> list[str]:
+    """The cgroup's own, and the tightest of its ancestors', which a container sees in no other way."""
+    own = _words(f"{folder}/memory.limit_in_bytes")
+    lines = _lines(f"{folder}/memory.stat") if own else []
+    return own + [line.split()[1] for line in lines if line.startswith("hierarchical_memory_limit ")]
 
 
 def _cgroup_folders(controller: str) -> Iterator[str]:

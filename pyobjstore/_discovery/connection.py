@@ -11,27 +11,22 @@ import functools
 import itertools
 import os
 import threading
-import time
 import weakref
-from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, NamedTuple
 
-from pyobjstore import limits
-from pyobjstore._discovery import job as _job
-from pyobjstore._discovery import named as _named
-from pyobjstore._discovery import spill_folders
+from pyobjstore._discovery import job, memory_files, named, obstacles, presence, spill_folders, store_files
+from pyobjstore._discovery.store_files import Options as Options
 from pyobjstore._system import procfs
 from pyobjstore._system.binding import call, ffi, finalized_last, lib
-from pyobjstore.errors import Error, InvalidArgumentError, StoreError
-
-if TYPE_CHECKING:
-    from pyobjstore._store.store import Store
-
-_CAPACITY_MAX = 1 << 44
+from pyobjstore._system.descriptors import closing
+from pyobjstore._system.signals import handlers_postponed
+from pyobjstore.errors import Error, StoreError
 
 _connections: weakref.WeakValueDictionary[str, Connection] = weakref.WeakValueDictionary()
+already_open = _connections.get  # by store id
 _job_connection: Connection | None = None
-# Reentrant, since a signal handler or finalizer may unpickle a Ref at any point.
+# Reentrant, since a finalizer may unpickle a Ref at any point.
 _connecting = threading.RLock()
 
 
@@ -44,140 +39,138 @@ class Address(NamedTuple):
     fd: int
 
 
-class Options(NamedTuple):
-    """What a new store is made with."""
-
-    capacity: int | str | None = None
-    spill_dir: str | os.PathLike[str] | None = None
-
-
 class _Leaver:
     """Leaves the store when it is freed."""
 
-    def __init__(self, handle: Any, claim: spill_folders.Claim) -> None:
-        self._handle, self._claim = handle, claim
+    def __init__(self, handle: Any, guard: spill_folders.Guard) -> None:
+        self._handle, self._guard = handle, guard
 
     def __del__(self, close: Callable[[Any], None] = lib.pos_close) -> None:
         close(self._handle)
-        self._claim.give_up()
+        self._guard.end()
 
 
 class Connection:
-    # Set by the Store module, which lies above this one.
-    as_store: ClassVar[Callable[[Connection], Store]]
-
-    def __init__(self, fd: int, identity: Any, name: str, path: str) -> None:
-        self.store_id = bytes(identity.id).hex()
-        self.capacity: int = identity.capacity
-        self.spill_folder = os.fsdecode(ffi.string(identity.spill_path))
+    def __init__(self, fd: int, identity: store_files.Identity, name: str, path: str) -> None:
+        self.store_id, self.capacity, self.spill_folder = identity
         self.name = name
         self.path = path
-        self._address: Address | None = None
         opened = ffi.new("pos_store **")
-        call(lib.pos_open, fd, _process_limits(), opened)
+        call(lib.pos_open, fd, store_files.process_limits(), opened)
         self.handle = opened[0]
         self.pointer = int(ffi.cast("uintptr_t", self.handle))  # the same, for csrc/handle/
-        self.release = functools.partial(lib.pos_release, self.handle)
-        self.claim = spill_folders.Claim(self.spill_folder, self.store_id, outlives_processes=bool(name))
-        self._leaver = finalized_last(_Leaver(self.handle, self.claim))
-
-    @property
-    def address(self) -> Address:
-        if self._address is None:
-            self._address = Address(
-                self.store_id, self.name, procfs.own_pid(), lib.pos_descriptor(self.handle)
-            )
-        return self._address
-
-    def forget_address(self) -> None:
-        self._address = None
+        self.guard = spill_folders.Guard(self.spill_folder, self.store_id, outlives_processes=bool(name))
+        self._leaver = finalized_last(_Leaver(self.handle, self.guard))
+        self.address = Address(self.store_id, name, procfs.own_pid(), lib.pos_descriptor(self.handle))
 
 
 def to_job() -> Connection:
+    return _job_connection or _connect_to_job()
+
+
+def _connect_to_job() -> Connection:
     global _job_connection
-    with _connecting:
+    # A handler that puts would otherwise join the job a second time, or wait for this very thread.
+    with handlers_postponed(), _connecting:
         if _job_connection is None:
-            anchor = _job.anchor()
-            if not _is_formatted(anchor.fd):
-                _format(anchor.fd, anchor.store_id, Options(os.environ.get("PYOBJSTORE_CAPACITY") or None))
-            _job_connection = _connect(anchor.fd)
-            lib.pos_set_job_store(_job_connection.handle)
+            anchor = job.required_anchor()
+            options = Options(os.environ.get("PYOBJSTORE_CAPACITY") or None)
+            store_files.format_once(anchor.fd, anchor.store_id, options)
+            connection = _connect(anchor.fd)
+            lib.pos_set_job_store(connection.handle)
+            _job_connection = connection
         return _job_connection
 
 
 def job_if_used() -> Connection | None:
     """The job's store, unless no process of the job has needed it yet."""
-    return _job_connection or (to_job() if _is_formatted(_job.anchor().fd) else None)
+    return _job_connection or (to_job() if job.is_store_used() else None)
 
 
 @functools.cache
 def to_machine() -> Connection:
     """A small store in which unrelated processes of this user leave notes for each other."""
-    anchor = _job.machine_anchor()
-    with _closing(anchor.fd):
-        if not _is_formatted(anchor.fd):
-            _format(anchor.fd, anchor.store_id, Options("256MiB"))
+    with handlers_postponed():
+        anchor = job.machine_anchor()
+    with closing(anchor.fd):
+        store_files.format_once(anchor.fd, anchor.store_id, Options("256MiB"))
         return _connect(anchor.fd)
 
 
 def to_private(options: Options) -> Connection:
-    memfd = procfs.create_memfd()
-    with _closing(memfd.fd):
-        _format(memfd.fd, memfd.store_id, options)
-        return _connect(memfd.fd)
+    created = memory_files.create()
+    with closing(created.fd):
+        store_files.format_once(created.fd, created.store_id, options)
+        return _connect(created.fd)
 
 
 def to_named(name: str, options: Options) -> Connection:
-    path = _named.path_of(name)
-    while (fd := _named.open_existing(path)) is None:
-        _named.create(path, lambda new: _format(new, os.urandom(12).hex(), options, os.path.dirname(path)))
-    return _connect_named(fd, name, path)
+    path = named.path_of(name)
+
+    def format_file(fd: int) -> None:
+        store_files.format_once(fd, os.urandom(12).hex(), options, os.path.dirname(path))
+
+    while (fd := named.open_existing(path)) is None:
+        named.create(path, format_file)
+    with closing(fd):
+        return _connect_named(fd, name, path)
 
 
-def _connect_named(fd: int, name: str, path: str) -> Connection:
-    with _closing(fd):
-        try:
-            return _connect(fd, name, path)
-        except StoreError as error:
-            raise StoreError(f"cannot open the store {name!r} at {path!r}: {error}") from None
+def to_address(address: Address, search: bool = True) -> Connection | None:
+    """None if the store is not on this machine, has ended or is out of reach.
 
-
-def to_address(address: Address) -> Connection | None:
-    """None if the store is not on this machine, or no longer exists."""
-    if connection := _connections.get(address.store_id):
+    Without `search`, it tries only the job's store and the address's hint, which is quick.
+    """
+    if connection := already_open(address.store_id):
         return connection
     if address.name:
-        path = _named.path_of(address.name)
-        for candidate in (path, _path_behind(address)):
-            if candidate and (fd := _named.open_existing(candidate)) is not None:
-                with _closing(fd):
-                    if bytes(_identify(fd).id).hex() == address.store_id:
-                        return _connect(fd, address.name, candidate)
+        for path in (named.path_of(address.name), _path_behind(address)) if search else ():
+            if path and (fd := named.open_existing(path)) is not None:
+                with closing(fd):
+                    if store_files.identify(fd).store_id == address.store_id:
+                        return _connect_named(fd, address.name, path)
         return None
-    if _job.anchor().store_id == address.store_id:
+    if not _job_connection and job.has_store(address.store_id):
         return to_job()
-    for seen in itertools.chain([procfs.look_at(address.pid, address.fd)], procfs.all_stores()):
-        if seen and seen.store_id == address.store_id and (opened := procfs.reopen(seen)):
-            with _closing(opened.fd):
-                return _connect(opened.fd)
-    return None
+    sightings: Iterable[memory_files.Sighting | None] = [memory_files.look_at(address.pid, address.fd)]
+    if search:
+        sightings = itertools.chain(sightings, memory_files.all_open(), memory_files.all_mapped())
+    opened = memory_files.open_first(seen for seen in sightings if seen and seen.store_id == address.store_id)
+    if opened is None:
+        return None
+    with closing(opened.fd):
+        return _connect(opened.fd)
+
+
+def why_out_of_reach(address: Address) -> str | None:
+    """Why `to_address` found nothing, if that is not because the store has ended or is elsewhere."""
+    if address.name:
+        return None
+    if any(seen.store_id == address.store_id for seen in memory_files.all_mapped()):
+        obstacle = obstacles.CLOSED_DESCRIPTORS
+    elif presence.is_in_namespace(address.store_id) or job.inherited_from_hidden(address.store_id):
+        obstacle = obstacles.why_hidden(address.pid)
+    else:
+        return None
+    return f"this Ref's store lives, but cannot be opened: {obstacle}"
 
 
 def to_all(on_error: Callable[[str, Error], None]) -> Iterator[Connection]:
     """Every store of this user that has been used."""
-    for name in _named.names():
+    for name, path in named.files():
         try:
-            if (fd := _named.open_existing(path := _named.path_of(name))) is not None:
-                yield _connect_named(fd, name, path)
+            if (fd := named.open_existing(path)) is not None:
+                with closing(fd):
+                    yield _connect_named(fd, name, path)
         except Error as error:
             on_error(name, error)
     visited = set()
-    for seen in procfs.all_stores():
-        if seen.store_id not in visited and (opened := procfs.reopen(seen)):
+    for seen in memory_files.all_open():
+        if seen.store_id not in visited and (opened := memory_files.reopen(seen)):
             visited.add(seen.store_id)
             try:
-                with _closing(opened.fd):
-                    if _is_formatted(opened.fd):
+                with closing(opened.fd):
+                    if store_files.is_formatted(opened.fd):
                         yield _connect(opened.fd)
             except Error as error:
                 on_error(seen.store_id, error)
@@ -185,9 +178,9 @@ def to_all(on_error: Callable[[str, Error], None]) -> Iterator[Connection]:
 
 def remove_file(connection: Connection) -> None:
     """Frees a named store's name, unless a newer store has it by now."""
-    if connection.path and (fd := _named.open_existing(connection.path)) is not None:
-        with _closing(fd), contextlib.suppress(FileNotFoundError):
-            if bytes(_identify(fd).id).hex() == connection.store_id:
+    if connection.path and (fd := named.open_existing(connection.path)) is not None:
+        with closing(fd), contextlib.suppress(FileNotFoundError):
+            if store_files.identify(fd).store_id == connection.store_id:
                 os.unlink(connection.path)
 
 
@@ -195,85 +188,30 @@ def _path_behind(address: Address) -> str | None:
     """The sender's own path to a named store, for when its PYOBJSTORE_DIR is not ours."""
     with contextlib.suppress(OSError):
         folder = os.path.dirname(os.readlink(f"/proc/{address.pid}/fd/{address.fd}"))
-        return os.path.join(folder, os.path.basename(_named.path_of(address.name))) if folder else None
+        return os.path.join(folder, os.path.basename(named.path_of(address.name))) if folder else None
     return None
 
 
-@contextlib.contextmanager
-def _closing(fd: int) -> Iterator[None]:
+def _connect_named(fd: int, name: str, path: str) -> Connection:
     try:
-        yield
-    finally:
-        os.close(fd)
-
-
-def _is_formatted(fd: int) -> bool:
-    return bool(lib.pos_identify(fd, ffi.new("pos_identity *")) != lib.POS_NOT_FOUND)
-
-
-def _identify(fd: int) -> Any:
-    if not _is_formatted(fd):
-        raise StoreError("the file is empty or is not a pyobjstore store; remove it")
-    identity = ffi.new("pos_identity *")
-    call(lib.pos_identify, fd, identity)
-    return identity
+        spill_folder = store_files.identify(fd).spill_folder
+        if spill_folders.is_from_another_boot(spill_folder, f"/proc/self/fd/{fd}"):
+            raise StoreError(
+                "it is from before a reboot or from another machine, and a disk may have kept only some of "
+                "what was written to it. A named store ends at a reboot. Unless another machine uses it, "
+                f"remove this file and {spill_folder!r}"
+            )
+        return _connect(fd, name, path)
+    except StoreError as error:
+        raise StoreError(f"cannot open the store {name!r} at {path!r}: {error}") from None
 
 
 def _connect(fd: int, name: str = "", path: str = "") -> Connection:
-    identity = _identify(fd)
+    identity = store_files.identify(fd)
     with _connecting:
-        connection = _connections.get(bytes(identity.id).hex()) or Connection(fd, identity, name, path)
-        _connections[connection.store_id] = connection
-        return connection
-
-
-def _format(fd: int, store_id: str, options: Options, directory: str | None = None) -> None:
-    if options.capacity is None:
-        capacity = (_process_limits().memory_limit or limits.ram_size()) // 2
-        if directory:
-            filesystem = os.statvfs(directory)
-            capacity = min(capacity, filesystem.f_blocks * filesystem.f_frsize * 3 // 4 or capacity)
-    else:
-        capacity = limits.parse_size(options.capacity)
-    if not 0 < capacity <= _CAPACITY_MAX:
-        raise InvalidArgumentError(
-            f"a capacity of {options.capacity!r} is outside the range of 1 byte to 16 TiB"
-        )
-    place = spill_folders.place_of(directory) if directory else "job"
-    folder = spill_folders.choose(options.spill_dir, store_id, place)
-    if len(os.fsencode(folder)) >= lib.POS_PATH_MAX:
-        raise InvalidArgumentError(f"the spill folder's path is too long: {folder!r} has over 1,023 bytes")
-    spill_folders.sweep(os.path.dirname(folder), _named_place)
-    identity = {"id": list(bytes.fromhex(store_id)), "capacity": capacity, "spill_path": os.fsencode(folder)}
-    call(lib.pos_format, fd, ffi.new("pos_identity *", identity))
-
-
-def _named_place() -> tuple[str, set[str]]:
-    store_ids = set()
-    for name in _named.names():
-        try:
-            if (fd := _named.open_existing(_named.path_of(name))) is not None:
-                with _closing(fd):
-                    store_ids.add(bytes(_identify(fd).id).hex())
-        except (StoreError, InvalidArgumentError) as error:
-            # A newer release's store, say: any folder might be its own.
-            raise OSError(str(error)) from error
-    return spill_folders.place_of(_named.directory()), store_ids
-
-
-def _process_limits() -> Any:
-    """Reading them takes longer than all the rest of opening a store, so one reading serves for a second."""
-    return _read_limits(int(time.monotonic()), os.getpid())
-
-
-@functools.lru_cache(maxsize=1)
-def _read_limits(_second: int, _pid: int) -> Any:
-    fields: dict[str, int | bytes] = {"cpus": limits.cpu_count()}
-    if cgroup := limits.memory_cgroup():
-        fields["memory_limit"] = cgroup.limit
-        fields["memory_usage_path"] = os.fsencode(cgroup.usage_path)[: lib.POS_PATH_MAX - 1]
-        fields["memory_stat_path"] = os.fsencode(cgroup.stat_path)[: lib.POS_PATH_MAX - 1]
-    return ffi.new("pos_limits *", fields)
+        connection = already_open(identity.store_id) or Connection(fd, identity, name, path)
+        # A signal handler or finalizer may have connected meanwhile.
+        return _connections.setdefault(identity.store_id, connection)
 
 
 def _before_fork() -> None:
@@ -287,16 +225,26 @@ def _after_fork_in_child() -> None:
     global _connecting
     _connecting = threading.RLock()
     for connection in list(_connections.values()):
-        connection.forget_address()
+        connection.address = connection.address._replace(pid=procfs.own_pid())
 
 
 class _AfterExitHandlers:
-    """atexit drops its arguments when every handler has run, any of which may still need a spilled object."""
+    """Cleans up when atexit drops it: after every handler, any of which may still need a spilled object.
+
+    multiprocessing also drops the handlers in a forked child, without calling them. That is no exit.
+    """
+
+    _is_exiting = False
+
+    def __call__(self) -> None:
+        self._is_exiting = True
 
     def __del__(self) -> None:
-        for connection in list(_connections.values()):
-            connection.claim.give_up(exiting=True)
+        if self._is_exiting:
+            job.end_presence()
+            for connection in list(_connections.values()):
+                connection.guard.end(exiting=True)
 
 
-atexit.register(id, _AfterExitHandlers())
+atexit.register(_AfterExitHandlers())
 os.register_at_fork(before=_before_fork, after_in_child=_after_fork_in_child)

@@ -6,10 +6,15 @@ import contextlib
 import os
 import re
 import stat
+import time
 from collections.abc import Callable
 
-from pyobjstore._system import procfs
+from pyobjstore._system import atomic_files
+from pyobjstore._system.descriptors import set_aside
 from pyobjstore.errors import InvalidArgumentError, StoreError
+
+_MODE = stat.S_ISVTX | 0o600  # systemd-tmpfiles spares sticky files
+_ABANDONED_AFTER = 24 * 3600.0
 
 
 def directory() -> str:
@@ -22,21 +27,34 @@ def path_of(name: str) -> str:
         raise InvalidArgumentError(
             f"{name!r:.100} cannot name a store: use 1 to 64 bytes of letters, digits and . _ - @ + ="
         )
-    return os.path.join(directory(), _prefix() + name)
+    path = os.path.join(directory(), _prefix() + name)
+    if os.path.lexists(path):
+        return path
+    with contextlib.suppress(OSError):
+        return next((other for its_name, other in files() if its_name == name), path)
+    return path
 
 
-def names() -> list[str]:
+def files() -> list[tuple[str, str]]:
+    """The name and path of each of this user's stores."""
     try:
-        entries = os.listdir(directory())
+        entries = sorted(os.listdir(directory()))
     except FileNotFoundError:
         return []
-    return sorted(entry.removeprefix(_prefix()) for entry in entries if entry.startswith(_prefix()))
+    found = []
+    for match in filter(None, map(re.compile(r"pyobjstore-\d+-(.+)").fullmatch, entries)):
+        path = os.path.join(directory(), match[0])
+        with contextlib.suppress(FileNotFoundError):
+            # The same user has another number inside a user namespace.
+            if match[0].startswith(_prefix()) or _is_private_file(os.lstat(path)):
+                found.append((match[1], path))
+    return found
 
 
 def open_existing(path: str) -> int | None:
     """Opens a store's file, unless another user could have planted it or can read it."""
     try:
-        fd = os.open(path, os.O_RDWR | os.O_NOFOLLOW | os.O_NONBLOCK | os.O_CLOEXEC)
+        fd = os.open(path, os.O_RDWR | os.O_NOFOLLOW | os.O_NONBLOCK)
     except FileNotFoundError:
         return None
     except OSError as error:
@@ -44,9 +62,8 @@ def open_existing(path: str) -> int | None:
             f"cannot open the store {path!r}: {error.strerror}. It must be a regular file of yours; "
             "remove it or choose another name"
         ) from error
-    status = os.fstat(fd := procfs.above_standard_streams(fd))
-    if status.st_uid == os.geteuid() and stat.S_ISREG(status.st_mode) and not status.st_mode & 0o077:
-        return fd
+    if _is_private_file(status := os.fstat(fd)):
+        return set_aside(fd)
     os.close(fd)
     raise StoreError(
         f"refusing the store {path!r}: it belongs to user {status.st_uid} and has mode "
@@ -56,22 +73,30 @@ def open_existing(path: str) -> int | None:
 
 def create(path: str, format_file: Callable[[int], None]) -> None:
     """Gives the file its name only once it is whole. If another process is first, that one's file stays."""
-    folder, name = os.path.split(path)
-    with contextlib.ExitStack() as stack:
-        try:
-            os.makedirs(folder, 0o700, exist_ok=True)
-            folder_fd = os.open(folder, os.O_PATH | os.O_CLOEXEC)
-            stack.callback(os.close, folder_fd)
-            fd = os.open(folder, os.O_TMPFILE | os.O_RDWR | os.O_CLOEXEC, 0o600)
-            stack.callback(os.close, fd)
+    folder = os.path.dirname(path)
+    try:
+        os.makedirs(folder, 0o700, exist_ok=True)
+        _remove_abandoned(folder)
+        with contextlib.suppress(FileExistsError), atomic_files.whole_file(path, _MODE, replace=False) as fd:
             format_file(fd)
-            with contextlib.suppress(FileExistsError):
-                os.link(f"/proc/self/fd/{fd}", name, dst_dir_fd=folder_fd)
-        except OSError as error:
-            raise StoreError(
-                f"cannot create a store in {folder!r}: {error.strerror}. "
-                "Set PYOBJSTORE_DIR to a writable folder in memory"
-            ) from error
+    except OSError as error:
+        raise StoreError(
+            f"cannot create a store in {folder!r}: {error.strerror}. "
+            "Set PYOBJSTORE_DIR to a writable folder in memory"
+        ) from error
+
+
+def _remove_abandoned(folder: str) -> None:
+    """What processes left that were killed inside `create`."""
+    for entry in filter(atomic_files.is_partial, os.listdir(folder)):
+        with contextlib.suppress(OSError):
+            status = os.lstat(path := os.path.join(folder, entry))
+            if _is_private_file(status) and status.st_mtime < time.time() - _ABANDONED_AFTER:
+                os.unlink(path)
+
+
+def _is_private_file(status: os.stat_result) -> bool:
+    return status.st_uid == os.geteuid() and stat.S_ISREG(status.st_mode) and not status.st_mode & 0o077
 
 
 def _prefix() -> str:

@@ -1,95 +1,26 @@
-"""Finds stores and relatives through /proc, so that no rendezvous file can go stale.
-
-An unnamed store is a memfd called "pyobjstore:<store id>:<job key>". Any process of the same user
-can open it through a process that has it open.
-"""
+"""What /proc says about processes, and about the machine."""
 
 from __future__ import annotations
 
-import contextlib
-import fcntl
 import functools
 import os
+import time
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from pyobjstore._system.binding import call, lib
-
-_LINK_PREFIX = "/memfd:pyobjstore:"
-
-
-class Sighting(NamedTuple):
-    """A store that some process has open."""
-
-    pid: int
-    fd: int
-    store_id: str
-    job_key: str
+PID_NAMESPACE = "/proc/self/ns/pid"
+UNKNOWN_BOOT = "00000000"
+_INITIAL_PID_NAMESPACE = 0xEFFFFFFC  # its inode number, which the kernel fixes
 
 
-def create_memfd(job_key: str = "") -> Sighting:
-    store_id = os.urandom(12).hex()
-    # Not os.memfd_create, which conda's builds of Python lack.
-    fd = call(lib.pos_memory_file, f"pyobjstore:{store_id}:{job_key}".encode())
-    return Sighting(own_pid(), fd, store_id, job_key)
+class Status(NamedTuple):
+    """A process, as far as every user may see it. All zero once it has ended."""
 
-
-def look_at(pid: int, fd: int) -> Sighting | None:
-    try:
-        link = os.readlink(f"/proc/{pid}/fd/{fd}")
-    except OSError:
-        return None
-    if not link.startswith(_LINK_PREFIX):
-        return None
-    store_id, _, job_key = link.removeprefix(_LINK_PREFIX).removesuffix(" (deleted)").partition(":")
-    return Sighting(pid, fd, store_id, job_key)
-
-
-def stores_of(pid: int) -> Iterator[Sighting]:
-    with contextlib.suppress(OSError):
-        yield from filter(None, (look_at(pid, int(fd)) for fd in os.listdir(f"/proc/{pid}/fd")))
-
-
-def all_stores() -> Iterator[Sighting]:
-    for pid in own_pids():
-        yield from stores_of(pid)
-
-
-def own_pids() -> Iterator[int]:
-    """This user's processes."""
-    for entry in filter(str.isdigit, os.listdir("/proc")):
-        try:
-            is_ours = os.stat(f"/proc/{entry}").st_uid == os.geteuid()
-        except OSError:
-            continue
-        if is_ours:
-            yield int(entry)
-
-
-def reopen(seen: Sighting) -> Sighting | None:
-    """Opens a store in this process. None if it has just gone, or another user planted it."""
-    try:
-        # O_PATH first: the number may by now stand for a device or a pipe, which opening would disturb.
-        path_fd = os.open(f"/proc/{seen.pid}/fd/{seen.fd}", os.O_PATH | os.O_CLOEXEC)
-    except (FileNotFoundError, PermissionError, ProcessLookupError):
-        return None
-    try:
-        opened = look_at(own_pid(), path_fd)
-        if opened is None or opened.store_id != seen.store_id or os.fstat(path_fd).st_uid != os.geteuid():
-            return None
-        return opened._replace(fd=above_standard_streams(os.open(f"/proc/self/fd/{path_fd}", os.O_RDWR)))
-    finally:
-        os.close(path_fd)
-
-
-def above_standard_streams(fd: int) -> int:
-    """In a program that runs with a standard stream closed, its output would otherwise land in the store."""
-    if fd > 2:
-        return fd
-    try:
-        return fcntl.fcntl(fd, fcntl.F_DUPFD_CLOEXEC, 3)
-    finally:
-        os.close(fd)
+    parent: int = 0
+    group: int = 0
+    session: int = 0
+    terminal: int = 0
+    start_time: int = 0
 
 
 def own_pid() -> int:
@@ -97,36 +28,88 @@ def own_pid() -> int:
     return int(os.readlink("/proc/self"))
 
 
+def own_pids() -> Iterator[int]:
+    """This user's processes."""
+    return (int(entry) for entry in os.listdir("/proc") if entry.isdigit() and is_ours(int(entry)))
+
+
+def is_ours(pid: int) -> bool:
+    try:
+        return os.stat(f"/proc/{pid}").st_uid == os.geteuid()
+    except OSError:
+        return False
+
+
 def read(pid: int, name: str) -> bytes:
     """A file under /proc/PID; empty if it cannot be read."""
     try:
-        with open(f"/proc/{pid}/{name}", "rb") as file:
+        with open(f"/proc/{pid}/{name}", "rb", buffering=0) as file:
             return file.read()
     except OSError:
         return b""
 
 
+def status_of(pid: int) -> Status:
+    # The command's name, which comes before these fields, may itself contain spaces and brackets.
+    fields = read(pid, "stat").rpartition(b")")[2].split()
+    if not fields or fields[0] == b"Z":
+        return Status()
+    return Status(*map(int, [*fields[1:5], fields[19]]))
+
+
 def parent_of(pid: int) -> int:
-    return _stat_field(pid, 4)
+    return status_of(pid).parent
 
 
 def identity_of(pid: int) -> str:
     """Never the same for two processes, as a pid alone may be."""
-    return f"{machine_id()}/{pid}/{_stat_field(pid, 22)}"
+    return f"{machine_id()}/{pid}/{status_of(pid).start_time}"
+
+
+def is_hidden(pid: int) -> bool:
+    """Whether a process lives, but the kernel keeps its descriptors and environment from this one."""
+    try:
+        os.readlink(f"/proc/{pid}/cwd")
+    except OSError as error:
+        return isinstance(error, PermissionError) and status_of(pid) != Status()
+    return False
+
+
+def is_dumpable() -> bool:
+    """False after setuid() or prctl(), when the kernel hides this process from the user's others."""
+    return os.stat("/proc/self/fd").st_uid == os.geteuid()
+
+
+def user_map(pid: int) -> list[tuple[int, ...]]:
+    """The ranges of user ids in a process's user namespace: (first inside, first outside, count)."""
+    return [tuple(map(int, line.split())) for line in read(pid, "uid_map").splitlines()]
+
+
+def outer_user() -> int:
+    """This process's user, as numbered outside its user namespace."""
+    user = os.geteuid()
+    ranges = user_map(own_pid())
+    return next((outer + user - inner for inner, outer, count in ranges if 0 <= user - inner < count), user)
 
 
 @functools.cache
 def boot_id() -> str:
-    with open("/proc/sys/kernel/random/boot_id", "rb") as file:
-        return file.read(8).decode()
+    try:
+        with open("/proc/sys/kernel/random/boot_id", "rb") as file:
+            return file.read(8).decode()
+    except OSError:  # /proc is mounted with subset=pid
+        return UNKNOWN_BOOT
+
+
+def boot_time() -> float:
+    return time.time() - time.clock_gettime(time.CLOCK_BOOTTIME)
 
 
 def machine_id() -> str:
     """The same for two processes that can see each other."""
-    return f"{boot_id()}/{os.stat('/proc/self/ns/pid').st_ino}"
+    return f"{boot_id()}/{os.stat(PID_NAMESPACE).st_ino}"
 
 
-def _stat_field(pid: int, number: int) -> int:
-    # The command name, field 2, may itself contain spaces and brackets.
-    fields = read(pid, "stat").rpartition(b")")[2].split()
-    return int(fields[number - 3]) if fields else 0
+def is_in_container() -> bool:
+    """Whether the machine has processes that this one cannot see."""
+    return os.stat(PID_NAMESPACE).st_ino != _INITIAL_PID_NAMESPACE

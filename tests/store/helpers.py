@@ -1,6 +1,8 @@
 import os
 import shlex
 import subprocess
+import sys
+from pathlib import Path
 
 import numpy as np
 
@@ -10,6 +12,8 @@ KIB = 1 << 10
 MIB = 1 << 20
 # A slab's chunk, a few pages, a copied get, a mapped get, and a copy on several threads.
 SIZES = [1000, 20 * KIB, 200 * KIB, 3 * MIB + 1, 30 * MIB + 7]
+# A command prefix that stays as the command's parent, as a wrapper script does.
+WRAPPER = ["sh", "-c", '"$@"; exit $?', "sh"]
 
 
 def pattern(size, seed=0):
@@ -36,6 +40,17 @@ def tmpfs(path, size):
 
 def bind(source, target):
     return f"mount --bind {shlex.quote(str(source))} {target}"
+
+
+def another_boot(folder):
+    """A command prefix under which the kernel seems to have another boot id."""
+    (folder / "boot_id").write_text("0badb007-0000-4000-8000-000000000000\n")
+    return with_mounts(bind(folder / "boot_id", "/proc/sys/kernel/random/boot_id"))
+
+
+def mpiexec(ranks):
+    on_loopback = ["-launcher", "fork", "-hosts", "127.0.0.1", "-localhost", "127.0.0.1"]
+    return [str(Path(sys.executable).with_name("mpiexec")), *on_loopback, "-n", str(ranks)]
 
 
 def ask(process, line=""):

@@ -76,6 +76,17 @@ def fake_cgroup(folder, version, limit, usage):
     return with_mounts(*(bind(folder / name, f"/proc/$$/{name}") for name in ("cgroup", "mountinfo")))
 
 
+def test_a_version_1_limit_on_an_ancestor_that_is_out_of_sight_is_obeyed(tmp_path):
+    prefix = fake_cgroup(tmp_path, 1, 2**63 - 4096, 850 * MIB)
+    (tmp_path / "outer/memory.stat").write_text(f"cache 0\nhierarchical_memory_limit {1024 * MIB}\n")
+    code = """
+        import numpy as np, pyobjstore
+        ref = pyobjstore.put(np.ones(100 << 20, np.uint8))
+        print(pyobjstore.stats().capacity >> 20, pyobjstore.stats().spilled_objects)
+    """
+    assert run_script(code, prefix=prefix) == "512 1\n"
+
+
 @pytest.mark.parametrize("version", [1, 2])
 def test_the_store_follows_its_cgroups_limit_and_usage(tmp_path, version):
     code = """
@@ -183,6 +194,23 @@ def test_two_pid_namespaces_share_a_named_store_and_see_each_others_deaths(store
     assert store.get_or_put("pid", int).get() == 1
     eventually(lambda: store.stats().objects == 2)
     store.check()
+
+
+def test_a_proc_that_shows_only_processes_is_enough(store_name, tmp_path):
+    outside = pyobjstore.Store(store_name).put("from outside")
+    code = """
+        import os, subprocess, sys, numpy as np, pyobjstore
+        assert not os.path.exists("/proc/sys") and pyobjstore.Store(sys.argv[1]).names() == []
+        assert pyobjstore.Ref.from_token(sys.argv[2]).get() == "from outside"
+        pyobjstore.put(np.ones(1 << 20), "spilled")
+        child = "import pyobjstore; pyobjstore.Store(); assert pyobjstore.get('spilled').all()"
+        subprocess.run([sys.executable, "-c", child], check=True)
+        assert pyobjstore.stats().spilled_objects == 1
+    """
+    prefix = unshare("--pid", "--fork", "--mount", setup=["mount -t proc -o subset=pid proc /proc"])
+    env = {"PYOBJSTORE_CAPACITY": "1MiB", "PYOBJSTORE_SPILL_DIR": tmp_path}
+    run_script(code, store_name, outside.token, env=env, prefix=prefix)
+    assert list(tmp_path.iterdir()) == []
 
 
 def as_nobody(code):

@@ -1,7 +1,10 @@
 """Which processes share a store, and that it ends with them."""
 
+import json
 import os
 import pickle
+import pty
+import shlex
 import subprocess
 import sys
 from pathlib import Path
@@ -10,8 +13,8 @@ import numpy as np
 import pytest
 
 import pyobjstore
-from pyobjstore._system import procfs
-from tests.store.helpers import ask, kill
+from pyobjstore._discovery import memory_files
+from tests.store.helpers import WRAPPER, ask, kill, mpiexec
 from tests.support import fresh_env, run_script, script_command, start_script
 
 START_METHODS = ["fork", "forkserver", "spawn"]
@@ -144,16 +147,105 @@ def test_ranks_of_a_real_launcher_load_once(launcher):
         command = [sys.executable, "-m", "torch.distributed.run", *options, *script_command(RANK, "RANK")[1:]]
     else:
         pytest.importorskip("mpi4py")
-        options = ["-launcher", "fork", "-hosts", "127.0.0.1", "-localhost", "127.0.0.1", "-n", "3"]
-        wrapper = ["sh", "-c", '"$@"; exit $?', "sh"]
-        command = [
-            Path(sys.executable).with_name("mpiexec"),
-            *options,
-            *wrapper,
-            *script_command(RANK, "PMI_RANK"),
-        ]
+        command = [*mpiexec(3), *WRAPPER, *script_command(RANK, "PMI_RANK")]
     finished = subprocess.run(command, env=fresh_env(), capture_output=True, text=True, timeout=120)
     assert (finished.returncode, finished.stdout) == (0, "loaded\n"), finished.stderr
+
+
+# Names its store in a folder, and keeps it alive until that many processes have.
+SHOW_STORE = """
+    import os, pathlib, sys, time, pyobjstore
+    folder = pathlib.Path(sys.argv[1])
+    (folder / f"{pyobjstore.job_store().info().id} {os.getpid()}").touch()
+    deadline = time.monotonic() + 60
+    while len(os.listdir(folder)) < int(sys.argv[2]) and time.monotonic() < deadline:
+        time.sleep(0.01)
+"""
+
+
+def processes_per_store(folder):
+    store_ids = [path.name.split()[0] for path in folder.iterdir()]
+    return sorted(map(store_ids.count, set(store_ids)))
+
+
+@pytest.mark.parametrize(
+    ("variable", "others"),
+    [
+        ("SLURM_JOB_ID", {}),
+        ("PBS_JOBID", {"OMPI_COMM_WORLD_RANK": "0"}),  # submitted by a rank, and started by one daemon
+        ("LSB_JOBID", {}),
+        ("LSB_JOBINDEX", {"LSB_JOBID": "7"}),
+    ],
+)
+def test_batch_jobs_share_no_store_with_each_other_or_their_submitter(tmp_path, variable, others):
+    submitter = """
+        import json, os, pyobjstore
+        print(json.dumps([pyobjstore.job_store().info().id, dict(os.environ)]), flush=True)
+        input()
+    """
+    with start_script(submitter, env=others) as process:
+        its_store, copied = json.loads(process.stdout.readline())
+        jobs = [start_script(SHOW_STORE, tmp_path, 2, env=copied | {variable: number}) for number in (1, 2)]
+        for job in jobs:
+            job.communicate(timeout=90)
+        ask(process)
+    assert processes_per_store(tmp_path) == [1, 1]
+    assert not list(tmp_path.glob(f"{its_store}*"))
+
+
+def test_children_stay_in_a_batch_job_with_or_without_its_variables():
+    code = """
+        import os, subprocess, sys, pyobjstore
+        pyobjstore.put(1, "x")
+        child = [sys.executable, "-c", "import pyobjstore; pyobjstore.get('x')"]
+        subprocess.run(child, check=True)
+        del os.environ["SLURM_JOB_ID"]
+        subprocess.run(child, check=True)
+    """
+    run_script(code, env={"SLURM_JOB_ID": 5})
+
+
+def srun_task(tasks, rank=0, pmi=True):
+    """What srun sets for a task; the PMI variables come with --mpi=pmi2."""
+    step = {"SLURM_JOB_ID": os.getpid(), "SLURM_STEP_ID": 0, "SLURM_STEP_NUM_TASKS": tasks}
+    return step | ({"PMI_RANK": rank, "PMI_SIZE": tasks, "PMI_FD": 11} if pmi else {})
+
+
+def type_at_a_shell(line, env):
+    """As `srun --pty bash` runs it: in a session of its own, on a terminal."""
+    keyboard, terminal = pty.openpty()
+    shell = ["setsid", "--ctty", "--wait", "bash", "--norc", "-i"]
+    streams = {"stdin": terminal, "stdout": terminal, "stderr": terminal}
+    with subprocess.Popen(shell, env=fresh_env(HISTFILE="", **env), **streams) as process:
+        os.write(keyboard, f"{line}; exit\n".encode())
+        process.wait(90)
+    os.close(keyboard), os.close(terminal)
+
+
+@pytest.mark.parametrize(("tasks", "pmi"), [(1, True), (4, True), (4, False)])
+def test_programs_typed_at_an_interactive_srun_shell_are_separate_jobs(tmp_path, tasks, pmi):
+    program = shlex.join(script_command(SHOW_STORE, tmp_path, 2))
+    type_at_a_shell(f"{program} & {program}; wait", srun_task(tasks, pmi=pmi))
+    assert processes_per_store(tmp_path) == [1, 1]
+
+
+def test_the_tasks_of_an_srun_typed_at_such_a_shell_are_one_job(tmp_path):
+    envs = [srun_task(2, rank) | {"SLURM_PTY_PORT": 40000} for rank in range(2)]
+    tasks = [
+        start_script(SHOW_STORE, tmp_path, 2, env=env, prefix=WRAPPER, start_new_session=True) for env in envs
+    ]
+    for task in tasks:
+        task.communicate(timeout=90)
+    assert processes_per_store(tmp_path) == [2]
+
+
+@pytest.mark.integration
+@pytest.mark.parametrize("tasks", [1, 2])
+def test_each_mpiexec_typed_at_such_a_shell_is_one_job(tmp_path, tasks):
+    pytest.importorskip("mpi4py")
+    launch = shlex.join([*mpiexec(2), *script_command(SHOW_STORE, tmp_path, 4)])
+    type_at_a_shell(f"{launch} </dev/null & {launch}; wait", srun_task(tasks))
+    assert processes_per_store(tmp_path) == [2, 2]
 
 
 def test_unrelated_programs_share_refs_but_not_names():
@@ -171,7 +263,7 @@ def test_unrelated_programs_share_refs_but_not_names():
     assert np.array_equal(pyobjstore.get(ref), np.arange(1 << 20))
     store_id = ref.store.info().id
     del ref
-    assert store_id not in {seen.store_id for seen in procfs.all_stores()}
+    assert store_id not in {seen.store_id for seen in memory_files.all_open()}
     assert store_id.encode() not in Path("/proc/self/maps").read_bytes()
 
 
@@ -187,6 +279,79 @@ def test_output_to_a_closed_standard_stream_does_not_land_in_the_store():
                 os.write(fd, b"noise" * 2000)
         child = "import pyobjstore; pyobjstore.get('x'); pyobjstore.check()"
         subprocess.run([sys.executable, "-c", child], check=True)
+    """)
+
+
+def test_a_stray_descriptor_number_cannot_harm_a_store(store_name):
+    code = """
+        import contextlib, os, sys, pyobjstore
+        def stray_writes():
+            for fd in range(3, 300):
+                with contextlib.suppress(OSError):
+                    os.write(fd, b"noise" * 2000)
+        stray_writes()
+        stores = [pyobjstore.job_store(), pyobjstore.Store(), pyobjstore.Store(sys.argv[1])]
+        refs = [store.put("kept") for store in stores]
+        assert not [fd for fd in range(3, 40) if os.path.exists(f"/proc/self/fd/{fd}")]
+        stray_writes()
+        assert pyobjstore.get(refs) == ["kept"] * 3
+        for store in stores:
+            store.check()
+    """
+    run_script(code, store_name)
+
+
+def test_a_store_works_with_few_descriptors_allowed():
+    run_script("""
+        import resource
+        resource.setrlimit(resource.RLIMIT_NOFILE, (24, 24))
+        import pyobjstore
+        assert pyobjstore.put(1).get() == 1
+    """)
+
+
+def test_a_signal_handler_may_put_at_any_line_of_the_first_put():
+    run_script("""
+        import itertools, os, signal, sys, traceback, pyobjstore
+        def first_put(line):
+            lines, refs = itertools.count(), []
+            def trace(frame, event, _):
+                if "_discovery" in frame.f_code.co_filename and next(lines) == line:
+                    signal.raise_signal(signal.SIGUSR1)
+                return trace
+            signal.signal(signal.SIGUSR1, lambda *_: refs.append(pyobjstore.put("handler", "a")))
+            os.environ["PYOBJSTORE_JOB"] = f"joined by the first put of {os.getpid()}"
+            sys.settrace(trace)
+            pyobjstore.put("main", "b")
+            sys.settrace(None)
+            assert not refs or (pyobjstore.get("a"), pyobjstore.get("b")) == ("handler", "main")
+            return 0 if refs else 2
+        # Most lines belong to loops over other processes, so the steps grow.
+        for line in (step + int(1.6**step) for step in itertools.count()):
+            if not (pid := os.fork()):
+                try:
+                    os._exit(first_put(line))
+                except BaseException:
+                    traceback.print_exc()
+                    os._exit(1)
+            if status := os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]):
+                assert status == 2 and line > 100
+                break
+    """)
+
+
+def test_a_signal_handler_may_put_while_the_first_put_imports():
+    run_script("""
+        import signal, sys, pyobjstore
+        refs, imports = [], []
+        def signal_each_import(event, arguments):
+            if event == "import":
+                imports.append(arguments[0])
+                signal.raise_signal(signal.SIGUSR1)
+        signal.signal(signal.SIGUSR1, handler := lambda *_: refs.append(pyobjstore.put(lambda: 2)))
+        sys.addaudithook(signal_each_import)
+        assert pyobjstore.put(lambda: 1).get()() == 1
+        assert imports and refs[0].get()() == 2 and signal.getsignal(signal.SIGUSR1) is handler
     """)
 
 

@@ -2,13 +2,15 @@ import os
 import pickle
 import random
 import subprocess
+import tempfile
 from pathlib import Path
 
 import numpy as np
 import pytest
 
 import pyobjstore
-from tests.store.helpers import MIB, pattern, spill_files
+from tests.namespaces import unshare
+from tests.store.helpers import MIB, another_boot, pattern, spill_files
 from tests.support import run_script, start_script
 
 
@@ -81,6 +83,76 @@ def test_spill_files_go_once_the_stores_file_is_removed_and_nobody_uses_it(folde
     store.close()
     pyobjstore.Store(spill_dir=tmp_path / "spill")
     assert spill_files(tmp_path / "spill") == []
+
+
+def test_a_store_is_made_without_o_tmpfile_and_leaves_only_its_file(folder):
+    folder.mkdir()
+    (abandoned := folder / ".pyobjstore-0123.partial").touch(0o600)
+    os.utime(abandoned, (0, 0))
+    code = """
+        import errno, os, sys, pyobjstore
+        def refuse(event, arguments):
+            if event == "open" and arguments[2] & os.O_TMPFILE == os.O_TMPFILE:
+                raise OSError(errno.EOPNOTSUPP, "as in gVisor")
+        sys.addaudithook(refuse)
+        pyobjstore.Store("made").put(1, "x")
+    """
+    run_script(code, env={"PYOBJSTORE_DIR": folder})
+    assert pyobjstore.Store("made").get("x") == 1
+    assert os.listdir(folder) == [f"pyobjstore-{os.geteuid()}-made"]
+
+
+def test_a_user_has_the_same_stores_inside_a_user_namespace(store_name, tmp_path):
+    with pyobjstore.Store(store_name, capacity=1, spill_dir=tmp_path) as store:
+        store.put(pattern(MIB), "x")
+    code = """
+        import sys, pyobjstore
+        pyobjstore.Store(spill_dir=sys.argv[2])
+        print(pyobjstore.Store(sys.argv[1]).get("x").size)
+    """
+    prefix = unshare("--map-user=4321", "--map-group=4321")
+    assert run_script(code, store_name, tmp_path, prefix=prefix) == f"{MIB}\n"
+
+
+@pytest.fixture
+def on_disk():
+    with tempfile.TemporaryDirectory(dir="/var/tmp") as path:
+        yield Path(path)
+
+
+def test_the_default_spill_folder_outlives_a_batch_jobs_tmpdir(store_name, on_disk):
+    code = "import sys, numpy, pyobjstore; pyobjstore.Store(sys.argv[1], 1).put(numpy.ones(1 << 17), 'x')"
+    with tempfile.TemporaryDirectory(dir=on_disk) as scratch:
+        run_script(code, store_name, env={"TMPDIR": scratch})
+    assert pyobjstore.Store(store_name).get("x").all()
+
+
+def test_a_store_on_a_disk_is_refused_after_a_reboot_and_not_destroyed(on_disk, tmp_path, monkeypatch):
+    code = "import numpy, pyobjstore; pyobjstore.Store('old', 1).put(numpy.ones(1 << 17), 'x')"
+    run_script(code, env={"PYOBJSTORE_DIR": on_disk}, prefix=another_boot(tmp_path))
+    (spill_folder,) = filter(Path.is_dir, on_disk.iterdir())
+    os.utime(spill_folder, (0, 0))
+    pyobjstore.Store(spill_dir=on_disk)
+    monkeypatch.setenv("PYOBJSTORE_DIR", str(on_disk))
+    pyobjstore.Store(spill_dir=on_disk)
+    with pytest.raises(
+        pyobjstore.StoreError, match=f"before a reboot.*remove this file and '{spill_folder}'"
+    ):
+        pyobjstore.Store("old")
+    code = "import pyobjstore; assert pyobjstore.Store('old').get('x').all()"
+    run_script(code, env={"PYOBJSTORE_DIR": on_disk}, prefix=another_boot(tmp_path))
+
+
+def test_an_earlier_releases_store_is_refused_if_it_lay_on_a_disk_through_a_reboot(on_disk):
+    subprocess.run(["tar", "-xf", Path(__file__).with_name("format-1.tar.xz"), "-C", on_disk], check=True)
+    (on_disk / "store").rename(on_disk / f"pyobjstore-{os.geteuid()}-released")
+    code = """
+        import time, pyobjstore, pytest
+        time.clock_gettime = lambda clock: 0.0  # the machine has only just started
+        with pytest.raises(pyobjstore.StoreError, match="before a reboot"):
+            pyobjstore.Store("released")
+    """
+    run_script(code, env={"PYOBJSTORE_DIR": on_disk})
 
 
 def overwrite(path, offset, data):
