@@ -115,7 +115,11 @@ inline name_bind(s) {
     record_settle(replaced)
 }
 
-/* process.c */
+/* process.c, and store.h */
+
+inline folder_note_use() {
+    WHEN(MAY(OUTSIDER)) COMMIT(has_outsiders, true) END
+}
 
 inline set_mark(p, s, kind, set) {
     COMMIT(entry[p].word, (set -> entry[p].word | MARK(kind, s) : entry[p].word & ~MARK(kind, s)));
@@ -124,6 +128,7 @@ inline set_mark(p, s, kind, set) {
 }
 
 inline mark_take(s, kind) {
+    folder_note_use();
     record[s].pinned_again = record[s].pinned_again || kind == PIN;
     WHEN(!(entry[me].word & MARK(kind, s))) set_mark(me, s, kind, true) END
 }
@@ -240,9 +245,18 @@ inline pos_destroy() {
     for (slot : 1 .. SLOTS) { WHEN(record[slot].state == SEALED) record_end(slot) END }
 }
 
+/* pipes.c */
+
+inline judge_ticket(l) {
+    slot = find(link[l].target);
+    link_remove(l);
+    record_settle(slot)
+}
+
 /* wait.c */
 
-inline attempt_claim() {
+inline attempt_claim(lost) {
+    WHEN(lost) record_end(lost) END;
     each_process = name.claimant;
     WHEN(each_process) process_reap(each_process) END;
     WHEN(!name.claimant) COMMIT(name.claimant, me) END
@@ -250,7 +264,7 @@ inline attempt_claim() {
 
 /* room.c and access.c. store.pml has the steps that the first and the last take outside the lock. */
 
-inline spill_and_leave(s) {
+inline room_spill_and_leave(s) {
     mark_take(s, PIN);
     record[s].pinned_again = false;
     COMMIT(record[s].may_have_file, true)

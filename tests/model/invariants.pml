@@ -22,6 +22,10 @@ inline check_processes() {
         REQUIRE(no_wrong_bytes,
                 own[each_process].doing != VIEWING && own[each_process].doing != FILLED ||
                 has_bytes(own[each_process].id, own[each_process].place));
+        for (slot : 1 .. SLOTS) { /* an outsider can still read what it has */
+            REQUIRE(nothing_lost, !(calls[each_process] & OUTSIDER) || record[slot].place != DISK ||
+                                  !has_ref(each_process, record[slot].id))
+        };
         /* A living process marks exactly what it uses, and reaping can find a dead one's marks. */
         REQUIRE(nothing_leaked,
                 (lives(each_process)

@@ -102,6 +102,13 @@ MUTANTS = [
         "no_wrong_bytes",
     ),
     Mutant(
+        "a spill overlooks an outsider that came meanwhile",
+        "store.pml",
+        Replaced(" && !has_outsiders", ""),
+        "CONTAINERS",
+        "nothing_lost",
+    ),
+    Mutant(
         "a waiter does not reap the claimant",
         "commits.pml",
         Replaced("WHEN(each_process) process_reap(each_process) END", "skip"),

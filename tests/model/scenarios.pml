@@ -15,8 +15,13 @@
 #define RELIEVE 2048 /* spill inside the lock */
 #define TIDY 4096    /* remove the files of ended objects */
 #define FORK 8192
-#define CLAIM 16384
-#define DESTROY 32768
+#define EXPIRE 16384 /* end a ticket whose pipe has closed */
+#define CLAIM 32768
+#define DESTROY 65536
+#define OUTSIDER 131072 /* not a call: this process does not see the spill folder */
+#define CLEANER 262144   /* not a call: another program removes spill files */
+
+#define MAY(call) (calls[me] & (call))
 
 int calls[NEWCOMER + 1];
 byte ids;     /* how many objects may be made */
@@ -31,6 +36,8 @@ bool ready;
 #define NAMES 5
 #define CLAIMS 6
 #define NESTING 7
+#define CONTAINERS 8
+#define LOST_FILES 9
 
 /* -DONLY=TICKETS checks one scenario. */
 #ifndef ONLY
@@ -46,11 +53,13 @@ bool ready;
 inline choose_scenario() {
     if
     :: SCENARIO(EVERYTHING, 1, 1, ALL, ALL, ALL)
-    :: SCENARIO(TICKETS, 3, 2, PUT | PICKLE | LOAD | FORK, PICKLE | LOAD | FORK, LOAD | DELETE)
+    :: SCENARIO(TICKETS, 3, 2, PUT | PICKLE | LOAD | FORK, PICKLE | LOAD | FORK, LOAD | DELETE | EXPIRE)
     :: SCENARIO(SPILLS, 2, 1, CREATE | SPILL | TIDY, CREATE | SPILL | TIDY, MAP | DELETE)
     :: SCENARIO(REUSE, 3, 1, CREATE | SPILL, TIDY, TIDY)
     :: SCENARIO(NAMES, 3, 2, PUT | NAME, PUT | NAME, HOLD_ANY | DELETE)
     :: SCENARIO(CLAIMS, 2, 2, PUT | NAME | CLAIM, PUT | NAME | CLAIM, CLAIM | HOLD_ANY | DELETE)
     :: SCENARIO(NESTING, 3, 2, PUT | CREATE | NEST | NAME, HOLD_ANY | DELETE, DESTROY)
+    :: SCENARIO(CONTAINERS, 2, 2, PUT | SPILL | TIDY, RELIEVE | DELETE, OUTSIDER | PUT | HOLD_ANY)
+    :: SCENARIO(LOST_FILES, 2, 1, PUT | NAME | SPILL | CLAIM, CLAIM | TIDY, CLEANER | DELETE)
     fi
 }

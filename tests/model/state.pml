@@ -34,7 +34,7 @@ Record record[SLOTS + 1];
 Link link[LINKS + 1];
 Name name;
 Entry entry[PROCESSES + 1];
-bool destroyed;
+bool destroyed, has_outsiders;
 
 /* ...and what is derived from it, which a death inside the lock wipes out. */
 
@@ -52,10 +52,12 @@ bool abandoned; /* the lock's owner is dead */
 #define PARTIAL 1
 #define WHOLE 2
 #define OUTDATED 3
+#define REMOVED 4 /* by another program: readers are told so */
 
 byte memory[FIRST_EXTENT + EXTENTS]; /* the id whose bytes an extent has */
 byte file[IDS + 1];
-#define has_bytes(id, place) (in_memory(place) -> memory[place] == id : place == DISK && file[id] == WHOLE)
+#define has_bytes(id, place) \
+    (in_memory(place) -> memory[place] == id : place == DISK && (file[id] == WHOLE || file[id] == REMOVED))
 
 /* What each process knows. The last one stands for all who come after the three are dead. */
 
@@ -103,5 +105,6 @@ bool name_was_put;
 #define holders(slot) counts[slot].marks[HOLD]
 #define pinners(slot) counts[slot].marks[PIN]
 #define is_wanted(slot) (holders(slot) || counts[slot].tickets || counts[slot].parents || counts[slot].named)
-#define is_idle(slot) (record[slot].state == SEALED && !pinners(slot) && in_memory(record[slot].place))
+#define can_spill(slot) \
+    (record[slot].state == SEALED && !pinners(slot) && in_memory(record[slot].place) && !has_outsiders)
 #define is_trash(slot) (record[slot].state == ENDED && !pinners(slot) && record[slot].may_have_file)

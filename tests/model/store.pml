@@ -2,15 +2,14 @@
  * Each option of the loop below is one visit to the lock, or one step outside it. */
 
 #include "state.pml"
-#include "invariants.pml"
 #include "scenarios.pml"
+#include "invariants.pml"
 #include "commits.pml"
 
 #define can_run (ready && (me != NEWCOMER || !lives(1) && !lives(2) && !lives(3)))
 
 #define OUTSIDE(state) (can_run && my.doing == state)
 #define VISIT(state) (OUTSIDE(state) && !abandoned)
-#define MAY(call) (calls[me] & (call))
 #define CALL(call) (VISIT(IDLE) && MAY(call) && !destroyed)
 
 #define free_slot (record[1].state == FREE -> 1 : (record[2].state == FREE -> 2 : 0))
@@ -20,6 +19,8 @@
 #define has_free_link (!link[1].target || !link[2].target)
 #define is_held(s) has_ref(me, record[s].id)
 #define is_sealed(s) (record[s].state == SEALED)
+#define can_get(s) (is_sealed(s) && (in_memory(record[s].place) || !MAY(OUTSIDER)))
+#define is_on_disk(s) (is_sealed(s) && record[s].place == DISK)
 #define is_held_and_sealed(s) (is_held(s) && is_sealed(s))
 #define has_ticket(l) (link[l].target && !link[l].parent)
 #define next_unborn \
@@ -105,10 +106,10 @@ inline visit() {
        finish()
 
     /* Loading a pickle for the first time; loading it again, or finding a name */
-    :: CALL(LOAD) && ANY(has_ticket) || CALL(HOLD_ANY) && ANY(is_sealed) ->
+    :: CALL(LOAD) && ANY(has_ticket) || CALL(HOLD_ANY) && ANY(can_get) ->
        if
        :: MAY(LOAD) && ANY(has_ticket) -> PICK(index, has_ticket); slot = find(link[index].target)
-       :: MAY(HOLD_ANY) && ANY(is_sealed) -> PICK(slot, is_sealed)
+       :: MAY(HOLD_ANY) && ANY(can_get) -> PICK(slot, can_get)
        fi;
        redeem(slot, index);
        my.refs = my.refs | 1 << record[slot].id
@@ -120,27 +121,33 @@ inline visit() {
        PICK(slot, is_held_and_sealed);
        add_ticket(slot);
        pickled[index] = (deleted[slot] -> 0 : record[slot].id)
+    :: CALL(EXPIRE) && ANY(has_ticket) -> PICK(index, has_ticket); pickled[index] = 0; judge_ticket(index)
     :: CALL(DELETE) && ANY(is_sealed) -> PICK(slot, is_sealed); give_up(slot); record_end(slot)
     :: CALL(DESTROY) -> for (slot : 1 .. SLOTS) { give_up(slot) }; pos_destroy()
     :: CALL(MAP) && ANY(is_sealed) -> PICK(slot, is_sealed); mark_take(slot, PIN); begin(VIEWING)
 
     :: CALL(CLAIM) && name.claimant != me ->
-       attempt_claim();
+       slot = (file[name.object] == REMOVED -> find(name.object) : 0);
+       WHEN(slot) give_up(slot) END;
+       attempt_claim(slot);
        REQUIRE(no_wait_for_the_dead, lives(name.claimant))
     :: VISIT(IDLE) && name.claimant == me -> name_unclaim()
 
-    :: CALL(SPILL) && ANY(is_idle) -> PICK(slot, is_idle); spill_and_leave(slot); begin(OPENING_FILE)
+    :: CALL(SPILL) && ANY(can_spill) ->
+       PICK(slot, can_spill);
+       room_spill_and_leave(slot);
+       begin(OPENING_FILE)
     :: VISIT(FILE_WRITTEN) ->
        slot = find_any(my.id);
        if
-       :: record[slot].state != DRAFT && !record[slot].pinned_again && pinners(slot) == 1 ->
+       :: record[slot].state != DRAFT && !record[slot].pinned_again && pinners(slot) == 1 && !has_outsiders ->
           record_move(slot, DISK);
           mark_drop(slot, PIN);
           finish()
        :: record[slot].state == DRAFT -> record_move(slot, DISK); begin(FILLED)
        :: else -> my.doing = REMOVING_OWN_FILE
        fi
-    :: CALL(RELIEVE) && ANY(is_idle) -> PICK(slot, is_idle); relieve_tables(slot)
+    :: CALL(RELIEVE) && ANY(can_spill) -> PICK(slot, can_spill); relieve_tables(slot)
 
     :: VISIT(IDLE) && MAY(TIDY) && ANY(is_trash) -> PICK(slot, is_trash); begin(REMOVING_TRASH)
     :: VISIT(TRASH_REMOVED) -> slot = find_any(my.id); WHEN(slot) leave_tidy(slot) END; finish()
@@ -158,6 +165,8 @@ inline step_outside() {
     :: OUTSIDE(WRITING_FILE) -> my.doing = REMOVING_OWN_FILE /* the disk is full */
     :: OUTSIDE(REMOVING_OWN_FILE) -> file[my.id] = NO_FILE; my.doing = UNPINNING
     :: OUTSIDE(REMOVING_TRASH) -> file[my.id] = NO_FILE; my.doing = TRASH_REMOVED
+    :: OUTSIDE(IDLE) && MAY(CLEANER) && ANY(is_on_disk) ->
+       PICK(slot, is_on_disk); file[record[slot].id] = REMOVED; slot = 0
     /* A write to a mutable object in memory */
     :: OUTSIDE(VIEWING) && MAY(WRITE) && in_memory(my.place) && file[my.id] -> file[my.id] = OUTDATED
     fi

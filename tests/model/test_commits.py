@@ -13,6 +13,7 @@ HERE = Path(__file__).parent
 NOT_MODELLED = {
     ("table_grow", "count"): "the model's tables have a fixed size",
     ("process_add", "pid"): "a pid proves a death only where session locks do not work",
+    ("folder_open", "spill_site"): "each process of the model knows whether it is an outsider",
     ("recover", "damaged"): "the model requires instead that recovery finds no damage",
 }
 
@@ -34,18 +35,20 @@ def commits_in(steps):
     return sorted((name, step.split()[1]) for name in steps for step in steps[name] if " " in step)
 
 
-C_FILES = sorted((HERE.parents[1] / "csrc").glob("*.c"))
+C_FILES = sorted((HERE.parents[1] / "csrc").glob("*.[ch]"))
 IN_C = steps_by_function(C_FILES, r"\w[\w *]*?\b")
 IN_MODEL = steps_by_function([HERE / "commits.pml"], "inline ")
 
 
 def test_every_commit_of_the_c_is_in_the_model_and_no_other():
-    assert len(commits_in(IN_C)) == sum(path.read_text().count("COMMIT(") for path in C_FILES)
+    written = sum(len(re.findall(r"(?<!define )COMMIT\(", path.read_text())) for path in C_FILES)
+    assert len(commits_in(IN_C)) == written, "a commit is where this test does not see it"
     assert sorted([*commits_in(IN_MODEL), *NOT_MODELLED]) == commits_in(IN_C)
 
 
 @pytest.mark.parametrize("function", IN_MODEL)
 def test_the_c_function_takes_the_models_steps_in_the_models_order(function):
+    assert function in IN_C
     steps = [step for step in IN_MODEL[function] if " " in step or step in IN_MODEL]
     remaining = iter(IN_C[function])
     assert all(step in remaining for step in steps), f"{steps} is not part of {IN_C[function]}"
