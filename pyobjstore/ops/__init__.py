@@ -1,11 +1,13 @@
 """Compile C and C++ ops once, however many processes ask, and call them on arrays.
 
-_request  what to build, with which compiler, and the cache key
-_builder  look up, or lock, compile and publish
-_compiler runs the compiler and learns which files it read; _unique_symbols mends its result
-_inputs   tells whether those files have changed
-_cache    the folders, their manifests, listing and pruning
-_library  loads a build, if _dependencies allows; _declarations, _constness and _pointers type its functions
+_request         what to build, with which compiler, and the cache key
+_builder         look up, or lock, compile and publish
+_compiler        runs the compiler and learns which files it read
+_inputs          tells whether those files have changed
+_unique_symbols  keeps two builds from sharing their statics
+_cache           the folders, their manifests, listing and pruning
+_library         loads a build; _declarations, _constness and _pointers type its functions
+_dependencies    refuses a build that would run a shared library's old code
 """
 
 from __future__ import annotations

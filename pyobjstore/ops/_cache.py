@@ -1,4 +1,4 @@
-"""The cache's folders (docs/formats/op-cache.md): one slot for each request, and in it finished builds.
+"""The cache's folders (docs/formats/op-cache.md): one for each request, and in it finished builds.
 
 A build is made in a private folder, appears by one rename, and its files are never changed afterwards.
 """
@@ -19,9 +19,9 @@ from typing import NamedTuple
 
 import pyobjstore.limits
 from pyobjstore.errors import BuildError, InvalidArgumentError
+from pyobjstore.ops._checked_json import Fields, read_checked, value_digest, write_checked
 from pyobjstore.ops._inputs import file_digest, unchanged
 from pyobjstore.ops._lock import locked
-from pyobjstore.ops._records import Record, read_record, value_digest, write_record
 from pyobjstore.ops._request import StrPath, absolute
 from pyobjstore.ops._unique_symbols import has_unique_symbols
 
@@ -36,7 +36,7 @@ _CHOOSE_ANOTHER = "Choose another folder with cache_dir= or PYOBJSTORE_OP_CACHE"
 
 class Build(NamedTuple):
     library: str
-    manifest: Record
+    manifest: Fields
 
 
 @dataclass(frozen=True)
@@ -100,7 +100,7 @@ def _children(folder: str, prefix: str = "") -> list[str]:
         return []
 
 
-def _is_intact(folder: str, manifest: Record) -> bool:
+def _is_intact(folder: str, manifest: Fields) -> bool:
     library = f"{folder}/{LIBRARY}"
     try:
         # Earlier releases could leave unique symbols in a build, and such a build can give old results.
@@ -114,7 +114,7 @@ def _all_absent(paths: Iterable[str]) -> bool:
 
 
 def _usable_build(folder: str) -> Build | None:
-    manifest = read_record(f"{folder}/{_MANIFEST}")
+    manifest = read_checked(f"{folder}/{_MANIFEST}")
     if (
         manifest
         and _all_absent(manifest["absent"])
@@ -127,10 +127,10 @@ def _usable_build(folder: str) -> Build | None:
     return None
 
 
-def find_build(slot: str) -> Build | None:
+def find_build(request_folder: str) -> Build | None:
     """A verified build whose inputs are as they were."""
     # Each edit of a header leaves a build behind, and the one last used is nearly always the one wanted.
-    folders = sorted(_children(slot, _BUILD_PREFIX), key=_last_used, reverse=True)
+    folders = sorted(_children(request_folder, _BUILD_PREFIX), key=_last_used, reverse=True)
     return next(filter(None, map(_usable_build, folders)), None)
 
 
@@ -142,8 +142,8 @@ def _last_used(folder: str) -> float:
 
 
 @contextlib.contextmanager
-def private_folder(slot: str) -> Iterator[str]:
-    folder = f"{slot}/{_PRIVATE_PREFIX}{_host()}-{os.getpid()}-{os.urandom(8).hex()}"
+def private_folder(request_folder: str) -> Iterator[str]:
+    folder = f"{request_folder}/{_PRIVATE_PREFIX}{_host()}-{os.getpid()}-{os.urandom(8).hex()}"
     os.makedirs(folder)
     try:
         yield folder
@@ -152,13 +152,13 @@ def private_folder(slot: str) -> Iterator[str]:
 
 
 def _host() -> str:
-    """Names the set of processes in which this one's pid has a meaning."""
+    """Identifies this machine and PID namespace, since a pid means nothing outside them."""
     return value_digest([os.uname().nodename, os.stat("/proc/self/ns/pid").st_ino])[:8]
 
 
-def remove_abandoned(slot: str) -> None:
-    """Remove dead builders' folders. Holding the lock proves nothing, as it may do nothing."""
-    for folder in _children(slot, _PRIVATE_PREFIX):
+def remove_abandoned(request_folder: str) -> None:
+    """Remove dead builders' folders. Our lock does not prove them dead: some file systems ignore locks."""
+    for folder in _children(request_folder, _PRIVATE_PREFIX):
         with contextlib.suppress(OSError, ValueError):
             _, host, pid, _ = os.path.basename(folder).split("-")
             is_old = time.time() - os.stat(folder).st_mtime > _ABANDONED_SECONDS
@@ -174,12 +174,12 @@ def _is_running(pid: int) -> bool:
     return True
 
 
-def publish(folder: str, manifest: Record) -> Build:
+def publish(folder: str, manifest: Fields) -> Build:
     """Give a private folder its public name, or return the equal build that got there first."""
     for leftover in _children(folder, LIBRARY + "."):
         os.unlink(leftover)
     manifest = {**manifest, "library": file_digest(f"{folder}/{LIBRARY}")}
-    write_record(f"{folder}/{_MANIFEST}", manifest)
+    write_checked(f"{folder}/{_MANIFEST}", manifest)
     contents = value_digest(
         [[(path, i.digest) for path, i in manifest["inputs"].items()], manifest["absent"]]
     )
@@ -202,8 +202,8 @@ def _rename_if_free(folder: str, target: str) -> bool:
     return True
 
 
-def _slots(cache_dir: StrPath | None) -> list[str]:
-    """Only folders named as ours: the cache may be a folder with other things in it."""
+def _request_folders(cache_dir: StrPath | None) -> list[str]:
+    """The cache may be in a folder with other things, so only what looks like ours counts."""
     return [
         path
         for path in _children(_locate(cache_dir))
@@ -213,9 +213,9 @@ def _slots(cache_dir: StrPath | None) -> list[str]:
     ]
 
 
-def _entries(slot: str) -> Iterator[CacheEntry]:
-    for folder in _children(slot, _BUILD_PREFIX):
-        manifest = read_record(f"{folder}/{_MANIFEST}")
+def _entries(request_folder: str) -> Iterator[CacheEntry]:
+    for folder in _children(request_folder, _BUILD_PREFIX):
+        manifest = read_checked(f"{folder}/{_MANIFEST}")
         if manifest is None or not _is_intact(folder, manifest):
             state = "damaged"
         else:
@@ -234,7 +234,7 @@ def _entries(slot: str) -> Iterator[CacheEntry]:
 
 def list_cache(cache_dir: StrPath | None = None) -> list[CacheEntry]:
     """The builds in the cache, the most recently used first."""
-    entries = [entry for slot in _slots(cache_dir) for entry in _entries(slot)]
+    entries = [entry for request_folder in _request_folders(cache_dir) for entry in _entries(request_folder)]
     return sorted(entries, key=lambda entry: entry.last_used, reverse=True)
 
 
@@ -250,7 +250,9 @@ def prune_cache(
     if older_than is not None and not older_than >= 0:
         raise InvalidArgumentError(f"older_than is a number of seconds, 0 or more, not {older_than!r}")
     room = None if max_size is None else pyobjstore.limits.parse_size(max_size)
-    doomed: dict[str, list[CacheEntry]] = {slot: [] for slot in _slots(cache_dir)}
+    doomed: dict[str, list[CacheEntry]] = {
+        request_folder: [] for request_folder in _request_folders(cache_dir)
+    }
     kept_bytes = 0
     for entry in list_cache(cache_dir):
         expired = older_than is not None and max(time.time() - entry.last_used, 0) >= older_than
@@ -260,24 +262,29 @@ def prune_cache(
                 continue
         doomed.setdefault(os.path.dirname(os.path.dirname(entry.path)), []).append(entry)
     try:
-        return [entry for slot, entries in doomed.items() if _prune_slot(slot, entries) for entry in entries]
+        return [
+            entry
+            for request_folder, entries in doomed.items()
+            if _prune_request_folder(request_folder, entries)
+            for entry in entries
+        ]
     except OSError as error:
         raise unusable(_locate(cache_dir), error) from error
 
 
-def _prune_slot(slot: str, entries: list[CacheEntry]) -> bool:
-    with locked(slot, keep_waiting=lambda holder: False) as held:
+def _prune_request_folder(request_folder: str, entries: list[CacheEntry]) -> bool:
+    with locked(request_folder, keep_waiting=lambda owner: False) as held:
         if not held:
             return False
-        for entry in entries:  # a build leaves as it came, by one rename
-            with private_folder(slot) as bin_folder, contextlib.suppress(FileNotFoundError):
+        for entry in entries:  # renamed away first, so that nobody finds half a build
+            with private_folder(request_folder) as bin_folder, contextlib.suppress(FileNotFoundError):
                 entry.path.parent.rename(f"{bin_folder}/removed")
-        remove_abandoned(slot)
-        if not _children(slot, _BUILD_PREFIX) and not _children(slot, _PRIVATE_PREFIX):
-            # The lock goes last: from then on a new builder may be at work here.
-            for path in sorted(_children(slot), key=lambda path: path.endswith("/lock")):
+        remove_abandoned(request_folder)
+        if not _children(request_folder, _BUILD_PREFIX) and not _children(request_folder, _PRIVATE_PREFIX):
+            # The lock file is removed last: once it is gone, a new builder may start here.
+            for path in sorted(_children(request_folder), key=lambda path: path.endswith("/lock")):
                 with contextlib.suppress(OSError):
                     os.unlink(path)
             with contextlib.suppress(OSError):
-                os.rmdir(slot)
+                os.rmdir(request_folder)
         return True

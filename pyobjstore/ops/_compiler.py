@@ -23,14 +23,15 @@ if TYPE_CHECKING:
 logger = logging.getLogger("pyobjstore.ops")
 
 _TARGET = "pyobjstore-inputs"
-# Make rules for the headers go to standard output, where one source's cannot overwrite another's.
+# -MD lists the headers as make rules. In a file each source's would replace the last, so they are printed.
 _COMPILE_FLAGS = ("-O3", "-fPIC", "-MD", "-MF", "-", "-MT", _TARGET)
-# An op's own `step` must not resolve to libc's. --trace lists the linker's inputs.
+# -Bsymbolic: an op's own function wins over one of libc with its name. --trace lists the linker's inputs.
 _LINK_FLAGS = ("-shared", "-Wl,-Bsymbolic", "-Wl,--trace")
-# Options that name a file which neither list shows.
+# Options that name a file which neither -MD nor --trace lists.
 _FILE_OPTION = r"(?s)(?:^@|,@|-specs=|-fplugin=|-fprofile-use=|--version-script[=,]|--dynamic-list[=,])(.+)"
-# A header that is sought beside the file that names it, and one that may be missing.
+# #include "x", which is first sought beside the including file, and __has_include, which may find nothing.
 _SOUGHT_HEADER = rb'#[ \t]*include[ \t]*"([^"\n\0]+)"|__has_include[ \t]*\([ \t]*["<]([^">\n\0]+)'
+_INCLUDED_HEADER = rb'#[ \t]*include[ \t]*["<]([^">\n\0]+)'
 
 
 @dataclass
@@ -241,6 +242,16 @@ def _header_folders(request: Request) -> set[str]:
     return {folder.rstrip("/") for folder in folders if folder}
 
 
+def precompiled_headers(request: Request) -> list[str]:
+    """GCC reads x.h.gch in place of an x.h that a source includes, and then lists neither."""
+    names = _option_values(request.arguments, "-include")
+    for source in request.sources:
+        with contextlib.suppress(OSError), open(source, "rb") as file:
+            names += map(os.fsdecode, re.findall(_INCLUDED_HEADER, file.read()))
+    paths = {os.path.join(at, f"{name}.gch") for at in (*_header_folders(request), "") for name in names}
+    return sorted(filter(os.path.isfile, paths))
+
+
 def shadowing_paths(request: Request, outcome: Outcome) -> list[str]:
     """Paths where nothing is now, but where a new file could be found instead of one that was read."""
     folders = _header_folders(request)
@@ -274,7 +285,7 @@ def _sought_in_vain(header: str, folders: set[str]) -> Iterator[str | None]:
 
 
 def _first_missing(path: str, name: str) -> str | None:
-    """One missing folder stands for all the headers under it, which keeps the list short."""
+    """The first part of `name` under `path` that is missing. A folder covers all the headers in it."""
     for part in name.split("/"):
         path = f"{path}/{part}"
         if not os.path.exists(path):

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import _cffi_backend
 
 from pyobjstore.errors import InvalidArgumentError
-from pyobjstore.ops._records import Record, read_record, value_digest, write_record
+from pyobjstore.ops._checked_json import Fields, read_checked, value_digest, write_checked
 
 
 class Declarations(NamedTuple):
@@ -21,21 +21,21 @@ class Declarations(NamedTuple):
     const_parameters: dict[str, list[bool]]
 
 
-def load_declarations(text: str, slot: str) -> Declarations:
+def load_declarations(text: str, request_folder: str) -> Declarations:
     if not isinstance(text, str):
         raise InvalidArgumentError(f"declarations must be a string of C, such as 'int f(int);', not {text!r}")
-    path = f"{slot}/declarations-{value_digest([text, _cffi_backend.__version__])}"
-    record = read_record(path)
-    if record is None:
-        record = _parse(text)
+    path = f"{request_folder}/declarations-{value_digest([text, _cffi_backend.__version__])}"
+    fields = read_checked(path)
+    if fields is None:
+        fields = _parse(text)
         with contextlib.suppress(OSError):  # a read-only cache still serves
-            write_record(path, record)
+            write_checked(path, fields)
     module: dict[str, Any] = {}
-    exec(record["module"], module)
-    return Declarations(module["ffi"], record["const_parameters"])
+    exec(fields["module"], module)
+    return Declarations(module["ffi"], fields["const_parameters"])
 
 
-def _parse(text: str) -> Record:
+def _parse(text: str) -> Fields:
     import cffi
     from cffi import recompiler  # FFI.emit_python_code calls it too, but prints
 

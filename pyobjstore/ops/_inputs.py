@@ -13,18 +13,18 @@ import time
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from pyobjstore.ops._records import value_digest
+from pyobjstore.ops._checked_json import value_digest
 
 _SECOND = 10**9
-# The coarsest file times in use: a younger file could change again and keep its stamp.
+# Some file systems round times to this, so a younger file could change again and keep its stamp.
 _COARSEST_TICK = 2 * _SECOND
-_WORTH_A_NOTE = 1 << 20  # bytes to read
+_WORTH_A_NOTE = 1 << 20  # fewer bytes than this are simply read again
 
 
 class Input(NamedTuple):
     digest: str
     stamp: list[int]
-    settled: bool  # any later write changes the stamp
+    stamp_is_reliable: bool  # the file is old enough that any later write changes its stamp
 
 
 def file_digest(path: str) -> str:
@@ -40,7 +40,7 @@ def _stamp(path: str) -> list[int]:
     return [status.st_ctime_ns, status.st_mtime_ns, status.st_size, status.st_ino]
 
 
-def _is_settled(stamp: list[int], now: int) -> bool:
+def _is_reliable(stamp: list[int], now: int) -> bool:
     return stamp[0] < now - _COARSEST_TICK
 
 
@@ -52,9 +52,9 @@ def snapshot(paths: Iterable[str]) -> dict[str, Input]:
         try:
             # The stamp comes second, so that it shows a write made while the file was read.
             digest, stamp = file_digest(path), _stamp(path)
-            inputs[path] = Input(digest, stamp, _is_settled(stamp, now))
+            inputs[path] = Input(digest, stamp, _is_reliable(stamp, now))
         except OSError:
-            inputs[path] = Input("", [now], settled=False)
+            inputs[path] = Input("", [now], stamp_is_reliable=False)
     return inputs
 
 
@@ -62,7 +62,7 @@ def written_since(start_ns: int, before: Mapping[str, Input], after: Mapping[str
     """The files of `after` that may have changed since `before` was taken, at `start_ns`."""
 
     def written(path: str, now: Input) -> bool:
-        if path in before:  # needs no clock, so a file server's may be wrong
+        if path in before:  # compared without a clock, since a file server's clock may be wrong
             return (before[path].digest, before[path].stamp) != (now.digest, now.stamp)
         changed_ns = now.stamp[0]
         return changed_ns > start_ns - (0 if changed_ns % _SECOND else _COARSEST_TICK)
@@ -74,14 +74,14 @@ def unchanged(inputs: Mapping[str, Sequence[Any]], note_prefix: str | None = Non
     """Whether a recorded snapshot still holds.
 
     On another machine or in a new container every stamp differs, and the compiler is tens of megabytes.
-    With `note_prefix`, an empty file records that the present stamps stand for the same contents.
+    With `note_prefix`, an empty file notes that the present stamps stand for the same contents.
     """
     now = time.time_ns()
     try:
         doubted = {
             path: stamp
-            for path, (_, recorded, settled) in inputs.items()
-            if (stamp := _stamp(path)) != recorded or not settled
+            for path, (_, recorded, stamp_is_reliable) in inputs.items()
+            if (stamp := _stamp(path)) != recorded or not stamp_is_reliable
         }
         note = None
         if note_prefix and sum(size for _, _, size, _ in doubted.values()) > _WORTH_A_NOTE:
@@ -92,17 +92,17 @@ def unchanged(inputs: Mapping[str, Sequence[Any]], note_prefix: str | None = Non
             return False
     except OSError:
         return False
-    if note and all(_is_settled(stamp, now) for stamp in doubted.values()):
+    if note and all(_is_reliable(stamp, now) for stamp in doubted.values()):
         with contextlib.suppress(OSError):  # a read-only cache still serves
             open(note, "x").close()
     return True
 
 
 def _digest_at(path: str, stamp: list[int], now: int) -> str:
-    return _settled_digest(path, *stamp) if _is_settled(stamp, now) else file_digest(path)
+    return _cached_digest(path, *stamp) if _is_reliable(stamp, now) else file_digest(path)
 
 
 @functools.lru_cache(maxsize=4096)
-def _settled_digest(path: str, *stamp: int) -> str:
+def _cached_digest(path: str, *stamp: int) -> str:
     """Every build names the compiler, and a process need read it only once."""
     return file_digest(path)

@@ -73,7 +73,7 @@ def loadable_path(library: str) -> Iterator[str]:
     if "$" not in library and library.isprintable():
         yield library
         return
-    # The loader knows a library by its path, so the part that names the build stays in it.
+    # dlopen takes equal paths for the same library, so the build's own folders stay in the path.
     cache, *build = library.rsplit("/", 3)
     fd = os.open(cache, os.O_PATH)
     try:
@@ -93,7 +93,7 @@ def _checked(ffi: Any, name: str, function: Any, const: list[bool]) -> Callable[
 
     def call(*arguments: Any) -> Any:
         converted = list(arguments)
-        if len(converted) >= len(parameters):  # or cffi reports the count
+        if len(converted) >= len(parameters):  # with too few, cffi raises the error
             for index, convert in pointers:
                 converted[index] = convert(converted[index])
         return function(*converted)

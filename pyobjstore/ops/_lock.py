@@ -1,8 +1,8 @@
 """The lock that lets one builder work while the others wait.
 
-It saves work, and correctness never rests on it. It is a POSIX record lock because that dies with
-its holder: `flock`, which filelock uses, lives on in any child that another thread forked meanwhile.
-Record locks belong to a whole process, so its threads first take turns among themselves.
+It saves work, and correctness never rests on it. It is a `lockf` lock because that dies with its owner.
+A `flock` or an open file description lock lives on in any child that another thread forked meanwhile.
+`lockf` locks belong to a whole process, so its threads first take turns among themselves.
 """
 
 from __future__ import annotations
@@ -23,12 +23,12 @@ _POLL_SECONDS = 0.02
 
 _turns: weakref.WeakValueDictionary[str, threading.Lock]
 _turns_guard: threading.Lock
-_holders: dict[str, str]
+_owners: dict[str, str]
 
 
 def _forget_threads() -> None:
-    global _turns, _turns_guard, _holders
-    _turns, _turns_guard, _holders = weakref.WeakValueDictionary(), threading.Lock(), {}
+    global _turns, _turns_guard, _owners
+    _turns, _turns_guard, _owners = weakref.WeakValueDictionary(), threading.Lock(), {}
 
 
 _forget_threads()
@@ -39,25 +39,25 @@ os.register_at_fork(after_in_child=_forget_threads)
 def locked(folder: str, keep_waiting: Callable[[str], bool]) -> Iterator[bool]:
     """Hold the lock of `folder`, which is made if need be, and yield True.
 
-    While another has it, `keep_waiting(holder)` is called at intervals. If it says no, yield False.
+    While another has it, `keep_waiting(owner)` is called at intervals. If it says no, yield False.
     """
     path = os.path.join(os.path.realpath(folder), "lock")
     with _turns_guard:
         turn = _turns.setdefault(path, threading.Lock())
     with contextlib.ExitStack() as stack:
         while not turn.acquire(timeout=_POLL_SECONDS):
-            if not keep_waiting(_holders.get(path, _this_process())):
+            if not keep_waiting(_owners.get(path, _this_process())):
                 yield False
                 return
         stack.callback(turn.release)
-        stack.callback(_holders.pop, path, None)
-        while (holder := _try_lock(path, stack)) is not None:
-            _holders[path] = holder
-            if not keep_waiting(holder):
+        stack.callback(_owners.pop, path, None)
+        while (owner := _try_lock(path, stack)) is not None:
+            _owners[path] = owner
+            if not keep_waiting(owner):
                 yield False
                 return
             time.sleep(_POLL_SECONDS)
-        _holders.pop(path, None)
+        _owners.pop(path, None)
         yield True
 
 
@@ -65,8 +65,8 @@ def _this_process() -> str:
     return f"process {os.getpid()} on {os.uname().nodename}"
 
 
-def _try_lock(path: str, owner: contextlib.ExitStack) -> str | None:
-    """Give the lock to `owner` and return None, or return who holds it."""
+def _try_lock(path: str, stack: contextlib.ExitStack) -> str | None:
+    """Take the lock until `stack` closes and return None, or return its owner."""
     while True:
         os.makedirs(os.path.dirname(path), exist_ok=True)
         with contextlib.ExitStack() as opened:
@@ -79,12 +79,12 @@ def _try_lock(path: str, owner: contextlib.ExitStack) -> str | None:
                 fcntl.lockf(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
             except OSError as error:
                 if error.errno in (errno.EAGAIN, errno.EACCES):
-                    holder = os.pread(fd, 256, 0).decode(errors="replace").strip()
-                    return holder if holder and holder.isprintable() else "another process"
+                    owner = os.pread(fd, 256, 0).decode(errors="replace").strip()
+                    return owner if owner and owner.isprintable() else "another process"
                 logger.info("cannot lock %r (%s): going on without the lock", path, error.strerror)
             if _is_at(fd, path):
                 os.pwrite(fd, _this_process().encode(errors="replace").ljust(128), 0)
-                owner.push(opened.pop_all())
+                stack.push(opened.pop_all())
                 return None
 
 

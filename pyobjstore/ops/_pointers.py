@@ -1,4 +1,4 @@
-"""Pass arrays, tensors and Refs to pointer parameters: without a copy, or not at all."""
+"""Pass arrays, tensors and Refs to pointer parameters. What would need a copy is refused."""
 
 from __future__ import annotations
 

@@ -11,8 +11,8 @@ from dataclasses import dataclass
 
 import pyobjstore
 from pyobjstore.errors import BuildError, InvalidArgumentError
+from pyobjstore.ops._checked_json import value_digest
 from pyobjstore.ops._inputs import file_digest
-from pyobjstore.ops._records import value_digest
 
 StrPath = str | os.PathLike[str]
 

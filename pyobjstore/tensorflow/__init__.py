@@ -40,7 +40,7 @@ _ERROR_CODES = {
     Exception: tf.errors.INVALID_ARGUMENT,
 }
 
-# Python's numbers have no width, so they fit any dtype of these kinds. bfloat16's is "V".
+# The kinds of numpy dtype that a Python number may be read as, at any width. bfloat16 is of kind "V".
 _PYTHON_NUMBER_KINDS = {"i": "iufcV", "u": "ufcV", "f": "fcV", "c": "c"}
 
 _loading = threading.Lock()

@@ -141,7 +141,7 @@ void ToStore(TF_OpKernelContext *context) {
     pos_release(JobStore(), id);  // the name keeps it
 }
 
-// The tensor lies on the view's private pages, and closes the view when it is freed.
+// The tensor uses the view's memory without a copy, and closes the view when it is freed.
 void OutputArray(TF_OpKernelContext *context, const pos_array &array, View view) {
     int64_t shape[POS_DIMENSIONS_MAX];
     for (int axis = 0; axis < array.dimensions; axis++) shape[axis] = array.shape[axis];
@@ -198,7 +198,7 @@ void *WaitForName(void *argument) {
     return nullptr;
 }
 
-// A wait gets a thread of its own: one of TensorFlow's few may be needed to make what it waits for.
+// A wait gets its own thread. TensorFlow has few, and may need them to make what is awaited.
 void FromStore(void *, TF_OpKernelContext *context, TF_AsyncOpKernelDoneCallback *callback) {
     std::function<void()> done = TakeOver(callback);
     bool is_waiting = false;

@@ -128,3 +128,14 @@ def test_an_edited_shared_library_is_refused_where_its_old_code_is_loaded(
     with pytest.raises(BuildError, match=r"libedited\.so' has changed since this process loaded it"):
         answer(source)
     assert run_script(ASK, source, cache, env={"LDFLAGS": os.environ["LDFLAGS"]}) == "2\n"
+
+
+def test_a_precompiled_header_that_is_made_again_is_seen(source, monkeypatch):
+    monkeypatch.setenv("CC", installed("gcc"))
+    header = source.with_suffix(".h")
+    subprocess.run(["gcc", "-O3", "-fPIC", header], check=True)
+    assert answer(source) == 42
+    header.write_text("#define ANSWER 3\n")
+    assert answer(source) == 42  # GCC prefers the precompiled header, however old
+    subprocess.run(["gcc", "-O3", "-fPIC", header], check=True)
+    assert answer(source) == 3

@@ -11,15 +11,15 @@ from pyobjstore.errors import BuildError
 
 FORMAT = 1
 
-Record = dict[str, Any]
+Fields = dict[str, Any]
 
 
 def value_digest(value: object) -> str:
     return hashlib.sha256(json.dumps(value).encode()).hexdigest()[:32]
 
 
-def read_record(path: str) -> Record | None:
-    """Return the record, or None if it is missing or damaged."""
+def read_checked(path: str) -> Fields | None:
+    """Return the file's fields, or None if it is missing or damaged."""
     try:
         with open(path, "rb", buffering=0) as file:
             checksum, _, body = file.read().partition(b"\n")
@@ -27,18 +27,18 @@ def read_record(path: str) -> Record | None:
         return None
     if checksum != _checksum(body):
         return None
-    record: Record = json.loads(body)
-    if record["format"] > FORMAT:
+    fields: Fields = json.loads(body)
+    if fields["format"] > FORMAT:
         raise BuildError(
-            f"{path!r} has op cache format {record['format']}, and this pyobjstore reads up to {FORMAT}. "
+            f"{path!r} has op cache format {fields['format']}, and this pyobjstore reads up to {FORMAT}. "
             "Upgrade pyobjstore, or choose another cache with cache_dir= or PYOBJSTORE_OP_CACHE"
         )
-    return record
+    return fields
 
 
-def write_record(path: str, record: Record) -> None:
-    """Write the record so that readers see all of it or none."""
-    body = json.dumps({"format": FORMAT, **record}).encode()
+def write_checked(path: str, fields: Fields) -> None:
+    """Write the file so that readers see all of it or none."""
+    body = json.dumps({"format": FORMAT, **fields}).encode()
     with whole_file(path) as fd, open(fd, "wb", closefd=False) as file:
         file.write(_checksum(body) + b"\n" + body)
 
