@@ -9,7 +9,7 @@ if sys.platform != "linux":
 
 from typing import TYPE_CHECKING
 
-from pyobjstore import _old_names, limits
+from pyobjstore import _carriers, _old_names, limits
 from pyobjstore._discovery import job as _job
 from pyobjstore._store import ref as _ref_module
 from pyobjstore._store.api import (
@@ -142,6 +142,7 @@ def __dir__() -> list[str]:
 
 
 _old_names.install()
+_carriers.install()
 # The store knows nothing of the network code, which lies above it and is loaded only when it is needed.
 _ref_module.reach_other_machines_with(lambda: lazy.module("pyobjstore.remote"))
 # The job begins with its first import, so that this process keeps its workers' results alive.

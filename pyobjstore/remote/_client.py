@@ -63,8 +63,8 @@ def ask(action: str, *tokens: origins.Token) -> list[Description]:
 
 def read(token: origins.Token, draft: FrameDraft) -> None:
     """Fills the draft with the object's verified bytes, or raises."""
-    # glibc trims its heaps down to twice the largest block that was ever freed. Without this one, which is
-    # never touched, it returns gRPC's buffers to the kernel after each batch, and their faults cost 40%.
+    # Allocating and freeing one large block makes glibc keep twice as much free memory from then on. Else
+    # it returns gRPC's buffers to the kernel after each batch, and faulting them in again costs 40%.
     np.empty(_HEAP_KEPT_BYTES, np.uint8)
     with _connected(token) as client, contextlib.closing(Bar(draft.nbytes)) as bar:
         _Download(client, token, draft).wait(bar.show)

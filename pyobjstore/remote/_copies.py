@@ -8,19 +8,17 @@ keep its copy. Every process that used a note keeps it, until it notices that th
 from __future__ import annotations
 
 import contextlib
-import logging
 from collections.abc import Callable, Iterator
 from typing import Any
 
 from pyobjstore import InvalidArgumentError, ObjectNotFoundError, Ref, job_store, origins
-from pyobjstore.errors import TransferError
 from pyobjstore.origins import Token
 from pyobjstore.remote import _client
 from pyobjstore.remote._errands import run_in_new_process
+from pyobjstore.remote._tickets import end_tickets
 from pyobjstore.remote._wire import (
     DESCRIBE,
     PROBE,
-    REDEEM,
     SMALL_BYTES,
     TOKENS_MAX,
     Description,
@@ -28,8 +26,6 @@ from pyobjstore.remote._wire import (
 
 _Identity = tuple[str, int]
 _NOTES_MIN = 16
-
-_log = logging.getLogger("pyobjstore.remote")
 
 _notes: set[Ref[Any]] = set()
 _notes_until_sweep = _NOTES_MIN
@@ -41,11 +37,7 @@ def fetch(token: Token) -> Ref[Any]:
         copy: Ref[Any] = run_in_new_process(fetch, token)
         return copy
     copy = _Fetch(token).run()
-    if token.ticket and token.source:
-        try:
-            _client.ask(REDEEM, token)
-        except TransferError as error:
-            _log.debug("the origin keeps an object that this machine already has: %s", error)
+    end_tickets([token])
     return copy
 
 

@@ -121,6 +121,8 @@ class _Service(flight.FlightServerBase):  # type: ignore[misc]
     def _describe(self, verb: str, token: bytes, enclosed_bytes: int) -> Description:
         ref, endpoint = self._admit(token, redeem=verb == _wire.REDEEM)
         try:
+            if verb == _wire.TICKET:
+                return Description(ref.nbytes, ticket=origins.decode(ref._token_with_ticket()).ticket)
             if verb != _wire.DESCRIBE:
                 return Description(ref.nbytes, ref.mutable)
             children = tuple(_signed(child, endpoint) for child in ref.refs())
@@ -132,8 +134,8 @@ class _Service(flight.FlightServerBase):  # type: ignore[misc]
         except Error as error:
             raise flight.FlightServerError(str(error)) from None
 
-    def do_get(self, context: Any, ticket: Any) -> Any:
-        ref, _ = self._admit(ticket.ticket)
+    def do_get(self, context: Any, request: Any) -> Any:
+        ref, _ = self._admit(request.ticket)  # Flight's word for a request's bytes
         try:
             return flight.GeneratorStream(_SCHEMA, self._batches(pa.py_buffer(ref.frame())))
         except Error as error:

@@ -4,6 +4,7 @@ DoAction "probe"      for up to TOKENS_MAX tokens, a line each: a checksum, then
                       Description of each, with the size alone
 DoAction "describe"   the same with each object's children, and its frame if that is small
 DoAction "redeem"     "probe", which also uses up the tickets
+DoAction "ticket"     "probe", which also takes a new ticket for each object
 DoGet                 the frame, in batches of one uint8 column. A batch's metadata is its checksum
 """
 
@@ -18,8 +19,8 @@ import xxhash
 from pyobjstore import StoreError
 from pyobjstore.errors import TransferError
 
-VERSION = 2
-PROBE, DESCRIBE, REDEEM = "probe", "describe", "redeem"
+VERSION = 3
+PROBE, DESCRIBE, REDEEM, TICKET = "probe", "describe", "redeem", "ticket"
 BATCH_BYTES = 2 << 20
 TOKENS_MAX = 256
 SMALL_BYTES = BATCH_BYTES // TOKENS_MAX  # such a frame always comes with its description
@@ -31,6 +32,7 @@ class Description(NamedTuple):
     mutable: bool = False
     children: tuple[str, ...] = ()  # tokens
     frame: bytes | None = None
+    ticket: int = 0
 
 
 def pack(descriptions: list[Description]) -> bytes:

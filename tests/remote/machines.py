@@ -11,6 +11,7 @@ import textwrap
 import threading
 from unittest import mock
 
+from tests import namespaces
 from tests.services import LOOPBACK, free_port
 from tests.support import eventually, start_script
 
@@ -76,6 +77,7 @@ class Machine:
     """A job on a new machine. `machine(code, **names)` runs code there and gives its last expression."""
 
     def __init__(self, **env):
+        namespaces.require(NEW_MACHINE)
         self.process = start_script(_INTERPRETER, env=env, prefix=NEW_MACHINE)
 
     def __call__(self, code, **names):
@@ -214,6 +216,7 @@ class RayCluster:
     def __enter__(self):
         import ray
 
+        namespaces.require(NEW_MACHINE)
         settings = {"RAY_ADDRESS": f"{LOOPBACK}:{self._port}", "RAY_AUTH_TOKEN": secrets.token_hex(32)}
         with self._stack as stack:
             # A short path, since Ray puts sockets there.

@@ -48,6 +48,16 @@ def test_dask_workers_on_another_machine_share_one_copy_and_can_answer_with_refs
         answer = "lambda r: pyobjstore.serve('127.0.0.1') and put(r.get() * 2)"
         assert origin(f"np.array_equal(client.submit({answer}, ref).result().get(), array * 2)")
 
+        # The scheduler's machine never fetches. The origin keeps the objects for it, with no Ref of its own.
+        origin("client.run(lambda dask_worker: delattr(dask_worker, 'kept')); del ref, task")
+        origin("first = client.submit(lambda handle: handle.get() and handle, put('first'))")
+        origin("never = client.submit(len, [put('never')], workers=['nobody'])")
+        for _ in range(2):
+            assert origin("client.submit(get, first, pure=False).result()") == "first"
+            assert origin("first.result().get()") == "first"
+        origin("del first, never")
+        eventually(lambda: origin("client.run_on_scheduler(gc.collect); 1") and origin.objects() == 0, 30)
+
 
 def test_a_redis_registry_is_looked_up_from_other_machines_any_number_of_times(origin, far, machine):
     pytest.importorskip("redis")

@@ -75,7 +75,7 @@ def test_a_handle_grants_its_own_object_alone_and_nothing_is_unpickled(origin, f
         client = flight.connect(f"grpc://{address}")
         calls = [lambda r: client.do_get(flight.Ticket(r)).read_all()] + [
             lambda r, verb=verb: list(client.do_action((verb, r)))
-            for verb in ("probe", "describe", "redeem")
+            for verb in ("probe", "describe", "redeem", "ticket")
         ]
         assert not any(failure(call, origins.encode(granted).encode()) for call in calls)
         assert "did not issue" in failure(calls[2], origins.encode(granted).encode() + b"\\n" + requests[0])
