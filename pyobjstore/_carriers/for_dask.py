@@ -23,7 +23,7 @@ from typing import Any
 
 from pyobjstore._carriers import Reduction, call_stack, descriptors, tickets
 from pyobjstore._discovery.token import decode
-from pyobjstore._store.ref import Ref, load
+from pyobjstore._store.ref import Ref
 
 _Keep = Callable[[Ref[Any]], Reduction | None]
 
@@ -83,11 +83,11 @@ def _is_task(value: object) -> bool:
 
 
 def _plain(ref: Ref[Any]) -> Reduction:
-    return load, (ref._token_with_ticket(),)
+    return Ref, (ref._token_with_ticket(),)
 
 
 def _without_ticket(ref: Ref[Any]) -> Reduction:
-    return load, (ref.token,)
+    return Ref, (ref.token,)
 
 
 def _until_loaded(ref: Ref[Any]) -> Reduction | None:
@@ -98,8 +98,9 @@ def _until_loaded(ref: Ref[Any]) -> Reduction | None:
 
 def _load_message(ticket: str) -> Ref[Any]:
     """A scheduler never fetches an object from another machine, so there the Ref's end ends the ticket."""
-    if (ref := load(ticket)).is_remote:
-        ref = load(tickets.without(ticket))
+    ref: Ref[Any] = Ref(ticket)
+    if ref.is_remote:
+        ref = Ref(tickets.without(ticket))
         tickets.end_with(ref, ticket)
     for scheduler in _instances("scheduler", "Scheduler"):
         if scheduler not in _tidied:
@@ -118,7 +119,7 @@ async def _clear_message_logs(scheduler: Any) -> None:
 
 def _until_scheduler_ends(ref: Ref[Any]) -> Reduction | None:
     ticket = tickets.take(ref, _scheduler())
-    return None if ticket is None else (load, (tickets.without(ticket),))
+    return None if ticket is None else (Ref, (tickets.without(ticket),))
 
 
 def _while_spilled(files: Any, key: object) -> _Keep:
@@ -154,7 +155,7 @@ def _while_published(message: dict[str, Any]) -> _Keep:
         if (ticket := tickets.take(ref, _scheduler())) is None:
             return None
         taken.append(ticket)
-        return load, (tickets.without(ticket),)
+        return Ref, (tickets.without(ticket),)
 
     if clients:
         _start(end_tickets)

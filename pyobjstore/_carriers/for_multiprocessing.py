@@ -16,7 +16,7 @@ from types import FrameType
 from typing import Any
 
 from pyobjstore._carriers import Reduction, call_stack, descriptors
-from pyobjstore._store.ref import Ref, load
+from pyobjstore._store.ref import Ref
 
 # By connection, and by the buffer in which a new process's arguments are pickled.
 _pipes: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
@@ -42,7 +42,7 @@ def reduce(ref: Ref[Any], call: FrameType) -> Reduction | None:
             _close_with_pool(pipe)
         case "multiprocessing.pool.worker":
             return _load_pool_result, (token, pipe)
-    return load, (token,)
+    return Ref, (token,)
 
 
 def _pipe_of(connection: object) -> int:
@@ -68,7 +68,7 @@ def _pipe_for_new_process(buffer: object) -> int:
 
 def _load_pool_result(token: str, pipe: int) -> Ref[Any]:
     _close_with_pool(pipe)
-    return load(token)
+    return Ref(token)
 
 
 @functools.lru_cache(maxsize=64)  # only to do it once for a pipe

@@ -20,7 +20,7 @@ import ray
 
 from pyobjstore._carriers import Reduction, call_stack, descriptors, tickets
 from pyobjstore._discovery.token import decode
-from pyobjstore._store.ref import Ref, load
+from pyobjstore._store.ref import Ref
 
 # These send their pickles past Ray's counting, and load them once.
 _UNCOUNTED = ("ray.experimental.channel.", "ray.util.client.")
@@ -78,7 +78,7 @@ def _while_counted(ref: Ref[Any], scratch: dict[Any, Any], sender: FrameType | N
 
 
 def _load_counted(ticket: str, marker: Any) -> Ref[Any]:
-    ref = load(tickets.without(ticket))
+    ref: Ref[Any] = Ref(tickets.without(ticket))
     if ref.is_remote:
         weakref.finalize(ref, id, marker)  # it has no hold yet, so it keeps the marker
     elif ticket not in _watched and not decode(ticket).source:  # another machine may have the marker
@@ -114,9 +114,9 @@ def _when_freed(owned: object, action: Callable[[], None]) -> None:
 def _while_ray_runs(ref: Ref[Any]) -> Reduction | None:
     if not _worker().connected:
         _kept_until_init.append(ref)
-        return load, (ref.token,)
+        return Ref, (ref.token,)
     ticket = tickets.take(ref, _raylet())
-    return None if ticket is None else (load, (tickets.without(ticket),))
+    return None if ticket is None else (Ref, (tickets.without(ticket),))
 
 
 def _after_init() -> None:
