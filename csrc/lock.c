@@ -6,7 +6,10 @@
 
 #define HAS_WAITERS (UINT64_C(1) << 31)
 #define SPINS 200
-#define NAP_SECONDS 0.005 /* bounds the cost of a wake-up lost with a killed process */
+/* A nap bounds the cost of a death, or of a wake-up lost with one. Naps grow, or the polling of many
+ * waiters would keep the CPU from an owner that has been preempted. */
+#define FIRST_NAP_SECONDS 0.005
+#define LONGEST_NAP_SECONDS 0.045
 
 static bool try_take(pos_store *store, uint64_t expected, uint64_t extra) {
     uint64_t ours = (uint64_t)store->pid << 32 | store->session.number | extra;
@@ -28,7 +31,7 @@ static pos_status wait_for_lock(pos_store *store, double patience, bool keep_gat
         os_relax();
         if (!atomic_load_explicit(lock, memory_order_relaxed) && try_take(store, 0, 0)) return POS_OK;
     }
-    double deadline = os_now_seconds() + patience;
+    double deadline = os_now_seconds() + patience, nap = FIRST_NAP_SECONDS;
     for (bool woken = patience > 0;;) {
         uint64_t word = *lock;
         if (!word) {
@@ -45,8 +48,8 @@ static pos_status wait_for_lock(pos_store *store, double patience, bool keep_gat
                         pid_in(word));
         } else if (word & HAS_WAITERS || atomic_compare_exchange_strong(lock, &word, word | HAS_WAITERS)) {
             if (!keep_gate) pthread_mutex_unlock(&store->gate);
-            woken = os_futex_wait(lock, (uint32_t)(word | HAS_WAITERS), NAP_SECONDS) &&
-                    os_now_seconds() < deadline;
+            woken = os_futex_wait(lock, (uint32_t)(word | HAS_WAITERS), nap) && os_now_seconds() < deadline;
+            if (!woken) nap = LONGEST_NAP_SECONDS;
             if (!keep_gate) pthread_mutex_lock(&store->gate);
         }
     }

@@ -21,7 +21,10 @@ static pos_id wait_for(pos_store *store, attempt_function attempt, void *request
         if (!watch.word) return result;
 
         double nap_end = timeout < 0 ? now + NAP_SECONDS : MIN(now + NAP_SECONDS, deadline);
-        if (!os_futex_wait_bits(watch.word, watch.seen, watch.bits, nap_end) || watch.needed == 1) continue;
+        bool woken = os_futex_wait_bits(watch.word, watch.seen, watch.bits, nap_end);
+        /* Python waits in short slices, and a last look in each would double the visits to the lock. */
+        if (!woken && timeout > 0 && os_now_seconds() >= deadline) return result;
+        if (!woken || watch.needed == 1) continue;
         /* A wait for many names must not look them all up after each one. */
         for (uint32_t count; (count = *events) - start < watch.needed && (now = os_now_seconds()) < nap_end;)
             os_futex_wait(events, count, MIN(nap_end - now, POLL_SECONDS));
