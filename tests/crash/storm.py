@@ -28,6 +28,8 @@ from tests.crash.worker import LASTING_NAMES, Worker, receive, work
 
 _VICTIMS = 3
 _CHECK_EVERY = 20
+_CLEAR_EVERY = 2000
+_PAUSE_MAX = 0.001
 _PR_SET_CHILD_SUBREAPER = 36
 _HANG_SECONDS = 60
 
@@ -36,6 +38,7 @@ class Figures(NamedTuple):
     kills: int
     kills_inside_the_lock: int
     actions: int
+    forks: int
     longest_stall_ms: int
     most_objects_on_disk: int
     pickles_lost_with_their_process: int
@@ -51,12 +54,15 @@ class Storm:
         self._random = random.Random(seed)
         self._stall_limit = stall_limit
         self._mailbox = socket.socketpair(type=socket.SOCK_DGRAM)
-        self._progress = np.frombuffer(mmap.mmap(-1, 24 * (_VICTIMS + 1))).reshape(-1, 3)
+        self._progress = np.frombuffer(mmap.mmap(-1, 32 * (_VICTIMS + 1))).reshape(-1, 4)
         self._failed = mmap.mmap(-1, 1)  # a worker may be killed before it can report
         self._groups = {}
         self._wanted = {}  # for each seat, the count of actions that shows its worker to be under way
         self._pid = os.getpid()
         self._most_spilled = 0
+        self._dying = []  # process groups
+        self._unloaded = set()  # the tokens of objects with tickets, at the last clearing
+        self._lost_pickles = 0
 
     def run(self, kills):
         began = time.monotonic()
@@ -71,6 +77,8 @@ class Storm:
                 self._start(seat)
                 if count % _CHECK_EVERY == 0:
                     self._inspect()
+                if count % _CLEAR_EVERY == 0:
+                    self._clear_lost_pickles()
             self._wanted[0] = self._progress[0, 0] + 2
             self._let_work(0)
         finally:
@@ -79,14 +87,15 @@ class Storm:
                     stack.callback(self._kill, seat)
         self._inspect()
         recoveries = self._store.stats().recoveries
-        lost_pickles = self._empty()
+        self._empty()
         return Figures(
             kills=kills,
             kills_inside_the_lock=recoveries,
             actions=int(self._progress[:, 0].sum()),
+            forks=int(self._progress[:, 3].sum()),
             longest_stall_ms=round(self._progress[:, 2].max() * 1000),
             most_objects_on_disk=self._most_spilled,
-            pickles_lost_with_their_process=lost_pickles,
+            pickles_lost_with_their_process=self._lost_pickles,
             leaked_bytes=self._leaked_bytes(),
             seconds=round(time.monotonic() - began),
         )
@@ -119,7 +128,7 @@ class Storm:
     def _let_work(self, seat):
         """Waits until the seat's worker is under way, and a random moment more."""
         while True:
-            time.sleep(self._random.uniform(0, 0.004))
+            time.sleep(self._random.uniform(0, _PAUSE_MAX))
             self._require_no_failure()
             stall = max(time.monotonic() - self._progress[:, 1].min(), self._progress[:, 2].max())
             assert stall <= self._stall_limit, f"a worker stalled for {stall:.1f} s"
@@ -127,12 +136,16 @@ class Storm:
                 return
 
     def _kill(self, seat):
-        group = self._groups.pop(seat)
-        os.killpg(group, signal.SIGKILL)
-        with contextlib.suppress(ChildProcessError):
-            while True:
-                code = os.waitstatus_to_exitcode(os.waitpid(-group, 0)[1])
-                assert code in (0, -signal.SIGKILL), f"a worker ended by itself, with status {code}"
+        self._dying.append(self._groups.pop(seat))
+        os.killpg(self._dying[-1], signal.SIGKILL)
+
+    def _await_deaths(self):
+        while self._dying:
+            group = self._dying.pop()
+            with contextlib.suppress(ChildProcessError):
+                while True:
+                    code = os.waitstatus_to_exitcode(os.waitpid(-group, 0)[1])
+                    assert code in (0, -signal.SIGKILL), f"a worker ended by itself, with status {code}"
 
     def _require_no_failure(self):
         if self._failed[0]:
@@ -142,8 +155,22 @@ class Storm:
     def _inspect(self):
         self._require_no_failure()
         signal.alarm(_HANG_SECONDS)
+        self._await_deaths()
         self._store.check()
         self._most_spilled = max(self._most_spilled, self._store.stats().spilled_objects)
+
+    def _clear_lost_pickles(self):
+        """Or every check() would take longer than the last. No pickle waits this long in the mailbox."""
+        unloaded = {info.token for info in self._store.objects() if info.tickets}
+        for token in unloaded & self._unloaded:
+            self._delete_lost(token)
+        self._unloaded = unloaded
+
+    def _delete_lost(self, token):
+        ref = pyobjstore.Ref.from_token(token)
+        payloads.verify(ref)
+        self._store.delete(ref)
+        self._lost_pickles += 1
 
     def _empty(self):
         """Verifies and deletes everything. Only a name or an unloaded pickle may have kept anything."""
@@ -154,13 +181,9 @@ class Storm:
             payloads.verify(self._store.find(name))
         for name in self._store.names():
             self._store.delete(name)
-        lost_pickles = self._store.stats().unloaded_pickles
         for info in self._store.objects():
             assert info.tickets, f"nothing keeps {info}"
-            ref = pyobjstore.Ref.from_token(info.token)
-            payloads.verify(ref)
-            self._store.delete(ref)
-        return lost_pickles
+            self._delete_lost(info.token)
 
     def _leaked_bytes(self):
         self._store.trim()

@@ -23,6 +23,7 @@ class Worker:
         self._random = random.Random(seed)
         self._held = []  # (Ref, seed, depth): only this process could end these
         self._arrays = []
+        self.forks = 0
         self._actions = [
             *[self._put, self._find, self._replace, self._send, self._receive, self._churn] * 3,
             *[self._nest, self._create, self._delete, self._get_or_put, self._reread, self._look] * 2,
@@ -115,9 +116,10 @@ class Worker:
 
     def _fork(self):
         """The child reads what it inherited while its parent drops all of it and reuses the memory."""
-        if self._random.random() > 0.2:
+        if self._random.random() > 0.5:
             return
         if pid := os.fork():
+            self.forks += 1
             self._held, self._arrays = [], []
             self._put()
             assert os.waitpid(pid, 0)[1] == 0, "a forked child failed"
@@ -133,10 +135,12 @@ def receive(message):
 
 
 def work(worker, progress, storm_pid):
-    """`progress` is shared with the storm: [actions, when this one began, the longest]."""
+    """`progress` is shared with the storm: [actions, when this one began, the longest, forks]."""
     while True:
         os.kill(storm_pid, 0)  # raises once the storm is gone
         progress[1] = began = time.monotonic()
+        forks = worker.forks
         worker.act()
+        progress[3] += worker.forks - forks
         progress[2] = max(progress[2], time.monotonic() - began)
         progress[0] += 1
