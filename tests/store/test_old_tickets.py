@@ -4,6 +4,7 @@ import os
 import pickle
 import socket
 import subprocess
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -16,7 +17,7 @@ from tests.support import run_script
 
 # A child gets the clock that its parent has set for it.
 CALLS_LATER = """
-    import ctypes, os, sys, time, pyobjstore
+    import ctypes, os, sys, pyobjstore
     store = pyobjstore.Store(sys.argv[1])
     for seconds in sys.argv[2:]:
         assert ctypes.CDLL(None).unshare(0x80) == 0  # CLONE_NEWTIME
@@ -29,8 +30,13 @@ CALLS_LATER = """
 """
 
 
-def call_after(store, *seconds):
-    run_script(CALLS_LATER, store.info().name, *seconds, prefix=unshare("--time", "--fork"))
+def run_beside(store, code, *arguments, prefix):
+    info = store.info()
+    run_script(code, info.name, *arguments, env={"PYOBJSTORE_DIR": Path(info.path).parent}, prefix=prefix)
+
+
+def call_after(store, *seconds, prefix=()):
+    run_beside(store, CALLS_LATER, *seconds, prefix=[*unshare("--time", "--fork"), *prefix])
 
 
 @pytest.fixture
@@ -38,6 +44,22 @@ def named(store_name, tmp_path):
     with pyobjstore.Store(store_name, capacity="32MiB", spill_dir=tmp_path) as store:
         yield store
         store.check()
+
+
+def beside_its_callers(scenario):
+    """An ordinary user sets clocks in a user namespace, from which no process outside can be looked into."""
+
+    def test(tmp_path):
+        code = f"""
+            import pyobjstore, {__name__} as tests
+            tests.{scenario.__name__}.scenario(store := pyobjstore.Store("pipes"))
+            store.check()
+        """
+        env = {"PYOBJSTORE_DIR": tmp_path, "PYTHONPATH": Path(__file__).parents[2]}
+        run_script(code, env=env, prefix=unshare("--time", "--pid", "--fork", "--mount-proc"))
+
+    test.scenario = scenario
+    return test
 
 
 def send_through(store, fd):
@@ -51,6 +73,7 @@ def exists(token):
     return pyobjstore.Ref.from_token(token).exists()
 
 
+@beside_its_callers
 def test_a_ticket_ends_once_no_process_has_its_pipe_or_socket_open(named):
     closed, ours, strangers = os.pipe(), os.pipe(), os.pipe()
     with socket.socket(socket.AF_UNIX) as open_socket:
@@ -71,6 +94,7 @@ def test_a_ticket_ends_once_no_process_has_its_pipe_or_socket_open(named):
     assert named.stats().objects == 1 and pickle.loads(plain).get() == "plain"
 
 
+@beside_its_callers
 def test_a_pipe_that_was_in_flight_for_two_looks_starts_afresh(named):
     sender, receiver = socket.socketpair()
     with sender, receiver:
@@ -87,15 +111,26 @@ def test_a_pipe_that_was_in_flight_for_two_looks_starts_afresh(named):
     assert exists(token)
 
 
-def test_a_pipe_counts_as_open_where_processes_are_out_of_sight(named, store_name):
+@beside_its_callers
+def test_a_pipe_counts_as_open_where_processes_are_out_of_sight(named):
     reader, writer = os.pipe()
     token = send_through(named, writer)
     os.close(reader)
     os.close(writer)
     joins = "import sys, pyobjstore; pyobjstore.Store(sys.argv[1]).stats()"
-    run_script(joins, store_name, prefix=unshare("--pid", "--fork", "--mount-proc"))
+    run_beside(named, joins, prefix=unshare("--pid", "--fork", "--mount-proc"))
     call_after(named, 7, 13, 19, 25)
     assert exists(token)
+
+
+@beside_its_callers
+def test_a_pipe_counts_as_open_while_a_member_cannot_be_looked_into(named):
+    reader, writer = os.pipe()
+    token = send_through(named, writer)
+    call_after(named, 7, 13, 19, 25, prefix=["setpriv", "--bounding-set=-sys_ptrace"])
+    assert exists(token)
+    os.close(reader)
+    os.close(writer)
 
 
 def test_what_only_old_pickles_keep_leaves_memory_for_disk(named, tmp_path):
