@@ -19,7 +19,7 @@ _MOVED = {
     "_info": "",
     "_ref": "_store.ref",
     "_share": "",
-    "_share.capture": "_tasks.share.capture",
+    "_share.capture": "_tasks.share.captured",
     "_share.function": "",
     "datasets.explanation": "datasets",
     "datasets.files": "",

@@ -22,7 +22,11 @@ from pyobjstore import (
     WaitTimeoutError,
     job_store,
 )
-from pyobjstore._tasks.share import Captured, SharedFunction, capture
+from pyobjstore._system import checks
+from pyobjstore._tasks.sending import subjects_of
+from pyobjstore._tasks.share import SharedFunction
+from pyobjstore._tasks.share.capture import capture
+from pyobjstore._tasks.share.captured import Captured
 from pyobjstore.errors import RegistryError
 
 _STORE_PREFIX = ".pyobjstore/registry/"
@@ -50,7 +54,9 @@ class Registry:
         """Store `obj` as it is now, with all that it captures. This frees the name's previous value."""
         _checked(name)
         is_code = _is_function(obj) or isinstance(obj, type)
-        self._names.set(name, capture(obj, as_data=not is_code) if callable(obj) else obj)
+        self._names.set(
+            name, capture(obj, subjects_of(obj, (), {}), as_data=not is_code) if callable(obj) else obj
+        )
 
     def lookup(self, name: str, timeout: float | None = 0) -> Any:
         """The caller's own copy-on-write value. Waits `timeout` seconds for the name, or for ever if None."""
@@ -58,8 +64,10 @@ class Registry:
         value = ref.get()
         if not isinstance(value, Captured):
             return value
-        needs_wrapper = value.variables and _is_function(value.target)
-        return SharedFunction(ref, value.target) if needs_wrapper else value.settle()
+        if value.variables and _is_function(value.target) and not value.is_at_home():
+            return SharedFunction(ref, value.target)
+        value.install()
+        return value.target
 
     def shared(self, name: str, timeout: float | None = 0) -> SharedFunction[Any]:
         """A registered function or class as `share` would give it, without storing it again."""
@@ -71,8 +79,7 @@ class Registry:
 
     def _find(self, name: str, timeout: float | None) -> Ref[Any]:
         _checked(name)
-        if timeout is not None and not timeout >= 0:
-            raise InvalidArgumentError(f"timeout must be None or at least 0 seconds, not {timeout!r}")
+        timeout = checks.timeout(timeout)
         started = time.monotonic()
         while (ref := self._names.find(name)) is None:
             if timeout == 0:

@@ -17,6 +17,7 @@ _ARRAY_BYTES = 512
 
 def reduce_stream(builder: FrameBuilder, stream: Any) -> Reduction:
     pieces: list[Any] = []
+    builder.has_read_stream = True
     try:
         for batches in _pieces(stream):
             pieces.append(Call(fetch, builder.put(batches)) if builder.put else list(batches))

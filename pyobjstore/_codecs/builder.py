@@ -34,10 +34,18 @@ class FrameBuilder:
         self.refs: dict[Any, int] = {}
         # What a codec keeps for the length of one value, by codec.
         self.scratch: dict[str, Any] = {}
+        # By the id of a cell or of a module's globals: that object, and the call that makes it again.
+        self.stand_ins: dict[int, tuple[object, Call]] = {}
+        # By the id of a module's globals: those values that the reader has already, and is not sent.
+        self.workers_globals: dict[int, dict[str, Any]] = {}
+        # Classes whose attributes are being pickled, and (namespace, values) pairs that wait for them.
+        self.unfilled_classes = 0
+        self.postponed_globals: list[tuple[Call, dict[str, Any]]] = []
         # Layouts that can be settled only once the whole value was seen. Results go in the header.
         self.planners: dict[str, Callable[[FrameBuilder], Any]] = {}
         # The error of a stream's source is no fault of pickling, and passes unchanged.
         self.source_failed = False
+        self.has_read_stream = False  # then the value cannot be pickled a second time
 
     def add_buffer(self, buffer: Any, nbytes: int) -> int:
         """Place C-contiguous memory in the data area, and return its offset there."""

@@ -10,6 +10,8 @@ import inspect
 from typing import Any
 
 from pyobjstore._codecs.builder import Call, FrameBuilder, Reducer
+from pyobjstore._codecs.by_name import goes_by_name
+from pyobjstore._codecs.functions import reduce_function
 
 _CachedFunction = type(functools.cache(int))
 _DISPATCHER_CODE = functools.singledispatch(int).__code__  # type: ignore[attr-defined]
@@ -24,19 +26,14 @@ def find_reducer(cls: type) -> Reducer | None:
     return _reduce_cached_property if cls is functools.cached_property else None
 
 
-def spare_dispatch_cache(function: Any, reduction: Any) -> Any:
-    """cloudpickle's reduction of a function, without the insides of singledispatch."""
-    if reduction is NotImplemented or "dispatch" not in vars(function):
-        return reduction
-    if function.__code__ is _DISPATCHER_CODE:
-        names = {
-            name: getattr(function, name) for name in ("__module__", "__name__", "__qualname__", "__doc__")
-        }
-        attributes = {name: value for name, value in vars(function).items() if name not in _DISPATCHER_PARTS}
-        state = dict(function.registry), names | attributes
-        return functools.singledispatch, (function.registry[object],), state, None, None, set_dispatcher_state
-    make, arguments, (_, slots), *rest = reduction
-    return make, arguments, (_attributes_of(function), slots), *rest
+def reduce_wrapper(builder: FrameBuilder, function: Any) -> Any:
+    """Any function that goes by value, without the insides of singledispatch."""
+    if function.__code__ is not _DISPATCHER_CODE:
+        return reduce_function(builder, function, _attributes_of(function))
+    names = {name: getattr(function, name) for name in ("__module__", "__name__", "__qualname__", "__doc__")}
+    attributes = {name: value for name, value in vars(function).items() if name not in _DISPATCHER_PARTS}
+    state = dict(function.registry), names | attributes
+    return functools.singledispatch, (function.registry[object],), state, None, None, set_dispatcher_state
 
 
 def _attributes_of(wrapper: Any) -> dict[str, Any]:
@@ -56,9 +53,8 @@ def _reduce_dispatching_method(_builder: FrameBuilder, method: Any) -> Any:
 
 
 def _reduce_cached_function(_builder: FrameBuilder, function: Any) -> Any:
-    is_local = "<" in getattr(function, "__qualname__", "<")
-    if not is_local and getattr(function, "__module__", "") != "__main__":
-        return NotImplemented  # the reader can import it
+    if goes_by_name(function):
+        return NotImplemented
     state = {name: value for name, value in _attributes_of(function).items() if name != "cache_parameters"}
     return cached, (function.__wrapped__, function.cache_parameters()), state
 

@@ -28,6 +28,8 @@ def find_reducer(cls: type) -> Reducer | None:
         return _reduce_array
     if cls is memoryview:
         return _reduce_memoryview
+    if cls in (np.longlong, np.ulonglong):  # numpy's own pickle makes these int64, which is another type
+        return lambda _builder, number: (cls, (int(number),))
     if not issubclass(cls, np.ndarray):
         return None
     if pickles_like(cls, np.ndarray):

@@ -1,40 +1,49 @@
-"""The pickler: cloudpickle, plus a reducer for each type whose buffers pickle would copy."""
+"""The pickler: finds a reducer for each type that pickle would copy needlessly, or get wrong."""
 
 from __future__ import annotations
 
-import contextlib
 import copyreg
-import sys
+import enum
+import io
+import operator
+import pickle
 from collections import OrderedDict
 from collections.abc import Callable
-from types import CodeType, FunctionType
+from types import CodeType, FunctionType, MethodType
 from typing import Any, TypeVar
 
 import cloudpickle
 
-from pyobjstore._codecs import reader
-from pyobjstore._codecs.builder import Call, FrameBuilder, Reducer, Reduction
-from pyobjstore._codecs.classes import spare_original
-from pyobjstore._codecs.for_functools import spare_dispatch_cache
+from pyobjstore._codecs import classes, culprit, for_cloudpickle, functions, reader, singletons
+from pyobjstore._codecs.builder import FrameBuilder, Reducer, Reduction, set_attributes
+from pyobjstore._codecs.by_name import goes_by_name
+from pyobjstore._codecs.for_functools import reduce_wrapper
 from pyobjstore._codecs.frames import Handle
 from pyobjstore._system import lazy
+from pyobjstore._system.modules import SCRIPT_NAMES
 from pyobjstore.errors import InvalidArgumentError
 
 T = TypeVar("T")
 
 # By the top-level package that defines a type or one of its bases. Each has find_reducer(cls).
 _CODECS = {
+    "annotationlib": "for_typing",
     "functools": "for_functools",
+    "multiprocessing": "for_multiprocessing",
     "numpy": "for_numpy",
     "pandas": "for_pandas",
     "polars": "for_polars",
     "pyarrow": "for_arrow",
     "torch": "for_torch",
+    "transformers": "for_transformers",
+    "typing": "for_typing",
+    "typing_extensions": "for_typing",
 }
 # The C pickler writes these itself and never asks for a reducer.
 _PICKLE_NATIVE = (type(None), bool, int, float, str, bytes, bytearray, tuple, list, dict, set, frozenset)
 # The cache keeps classes alive, and a long-lived worker meets ever new ones.
 _MAX_CACHED_TYPES = 2048
+_HEAP_TYPE = 1 << 9
 
 _registered: dict[type, tuple[Reducer, bool]] = {}
 _reducers: dict[type, Reducer | None] = {}
@@ -46,22 +55,28 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     # cloudpickle's own table is a ChainMap, slow to miss in. _find_reducer covers its entries.
     dispatch_table = copyreg.dispatch_table
     builder: FrameBuilder
+    latest: object = None  # if pickling fails, this is the object that it failed on
 
     def reducer_override(self, obj: Any) -> Any:
+        self.latest = obj
         try:
             reducer = _reducers[type(obj)]
         except KeyError:
             if len(_reducers) >= _MAX_CACHED_TYPES:
                 _reducers.clear()
             reducer = _reducers[type(obj)] = _find_reducer(type(obj))
-        if reducer is None:
-            return NotImplemented
-        if reducer is _reduce_code:
-            if _goes_by_name(obj):
-                return NotImplemented
-            reduction = super().reducer_override(obj)
-            return (spare_dispatch_cache if type(obj) is FunctionType else spare_original)(obj, reduction)
-        return reducer(self.builder, obj)
+        if reducer is _reduce_class and obj in for_cloudpickle.BUILTIN_TYPES:
+            return super().reducer_override(obj)
+        return NotImplemented if reducer is None else reducer(self.builder, obj)
+
+    def explain(self, obj: Any, error: Exception) -> str:
+        """The message for an error in pickling `obj`."""
+        path = culprit.path_to(self.latest, {"": obj})
+        return (
+            f"cannot store this {type(obj).__name__}: {f'at {path}: ' if path else ''}"
+            f"{type(error).__name__}: {error}. Leave out the part that cannot be pickled, or describe its "
+            "type with pyobjstore.register_type"
+        )
 
 
 def register_type(
@@ -82,18 +97,6 @@ def register_type(
     _reducers.clear()
 
 
-def _goes_by_name(definition: Any) -> bool:
-    """A quick answer for the usual function or class. False leaves the question to cloudpickle."""
-    name = getattr(definition, "__module__", None)
-    if type(name) is not str or name == "__main__" or cloudpickle.list_registry_pickle_by_value():
-        return False
-    if name not in sys.modules and name.partition(".")[0] in _CODECS:
-        # numpy imports numpy.rec only on demand. Until then cloudpickle would send a copy of recarray.
-        with contextlib.suppress(ImportError):
-            lazy.module(name)
-    return getattr(sys.modules.get(name), definition.__qualname__, None) is definition
-
-
 def _is_stored_directly(cls: type) -> bool:
     return issubclass(cls, Handle) or (cls.__module__, cls.__name__) == ("numpy", "ndarray")
 
@@ -104,23 +107,27 @@ def _find_reducer(cls: type) -> Reducer | None:
     for base in cls.__mro__:
         if base in _registered and (base is cls or _registered[base][1]):
             return _registered[base][0]
-    if cls is FunctionType or issubclass(cls, type):
-        return _reduce_code
-    if cls is CodeType:
-        return _reduce_bytecode
+    if issubclass(cls, type):
+        return _reduce_class
+    if cls in _REDUCERS:
+        return _REDUCERS[cls]
     if cls is memoryview:
         return _codec_reducer("numpy", cls)
+    if singletons.may_be_process_wide(cls):
+        return singletons.reduce_process_wide
     if cls in copyreg.dispatch_table:
         return None
-    if cls is OrderedDict:
-        return _reduce_ordered_dict
     if reduce := cloudpickle.Pickler.dispatch_table.get(cls):
         return lambda _builder, obj: reduce(obj)
     for base in cls.__mro__:
         package = str(base.__module__).partition(".")[0]
-        if package in _CODECS:
-            return _codec_reducer(package, cls)
-    return None
+        if package in _CODECS and (reducer := _codec_reducer(package, cls)):
+            return reducer
+    if cls.__module__ == "dataclasses" and cls.__name__.isupper():  # such as the type of MISSING
+        return singletons.reduce_sentinel
+    if cls.__reduce__ is object.__reduce__ and cls.__reduce_ex__ is object.__reduce_ex__:
+        return None
+    return _reduce_scripts_instance if cls.__module__ in SCRIPT_NAMES else None
 
 
 def _codec_reducer(package: str, cls: type) -> Reducer | None:
@@ -133,9 +140,31 @@ def _reduce_handle(builder: FrameBuilder, ref: Handle) -> Reduction:
     return reader.ref_at, (builder.refs.setdefault(ref, len(builder.refs)),)
 
 
-def _reduce_code(_builder: FrameBuilder, _obj: Any) -> Any:
-    """Marks functions and classes, which are cloudpickle's business."""
-    return NotImplemented
+def _reduce_class(builder: FrameBuilder, cls: type) -> Any:
+    is_compiled = not cls.__flags__ & _HEAP_TYPE
+    return NotImplemented if is_compiled or goes_by_name(cls) else classes.reduce_class(builder, cls)
+
+
+def _reduce_function(builder: FrameBuilder, function: FunctionType) -> Any:
+    return NotImplemented if goes_by_name(function) else reduce_wrapper(builder, function)
+
+
+def _reduce_scripts_instance(_builder: FrameBuilder, obj: Any) -> Any:
+    """Its class has a reduction of its own, which may be a name that only the script has."""
+    if isinstance(obj, enum.Enum) and obj._name_ in type(obj).__members__:
+        return operator.getitem, (type(obj), obj._name_)
+    reduction = obj.__reduce_ex__(5)
+    if not isinstance(reduction, str):
+        return reduction
+    make, arguments = singletons.reduce_unique(obj, singletons.make_named, type(obj), reduction)
+    return make, arguments, getattr(obj, "__dict__", None) or None, None, None, set_attributes
+
+
+def _reduce_text_file(_builder: FrameBuilder, file: Any) -> Any:
+    reduction = cloudpickle.Pickler.dispatch_table[io.TextIOWrapper](file)
+    if reduction[0] is not getattr and file.writable():  # getattr stands for the standard streams
+        raise pickle.PicklingError("a file that is open for writing would arrive as a copy of its text")
+    return reduction
 
 
 def _reduce_ordered_dict(_builder: FrameBuilder, mapping: OrderedDict[Any, Any]) -> Reduction:
@@ -143,11 +172,16 @@ def _reduce_ordered_dict(_builder: FrameBuilder, mapping: OrderedDict[Any, Any])
     return OrderedDict, (), vars(mapping) or None, None, iter(mapping.items())
 
 
-def _reduce_bytecode(_builder: FrameBuilder, code: CodeType) -> Reduction:
-    # cloudpickle drops the file's name, without which a traceback shows no source.
-    make, arguments = cloudpickle.Pickler.dispatch_table[CodeType](code)
-    return with_filename, (Call(make, *arguments), code.co_filename)
+_REDUCERS: dict[type, Reducer] = {
+    FunctionType: _reduce_function,
+    MethodType: functions.reduce_method,
+    CodeType: functions.reduce_code,
+    OrderedDict: _reduce_ordered_dict,
+    io.TextIOWrapper: _reduce_text_file,
+    object: singletons.reduce_sentinel,
+}
 
 
 def with_filename(code: CodeType, filename: str) -> CodeType:
+    """Named by the functions that releases up to e7ebbb6 stored."""
     return code.replace(co_filename=filename)

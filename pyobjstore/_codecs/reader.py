@@ -85,7 +85,9 @@ def deserialize(
     buffers = None
     if spans:
         source = data.toreadonly() if readonly else data
-        buffers = [_slice(source, *span) for span in zip(spans[::2], spans[1::2], strict=True)]
+        # A type may rebuild itself from memoryview(buffer).obj, which must not be the whole frame.
+        parts = (_slice(source, *span) for span in zip(spans[::2], spans[1::2], strict=True))
+        buffers = [np.frombuffer(part, _BYTE).data for part in parts]
 
     # No token: Ctrl-C could come between `set` and `try`, and the variable would keep the frame for ever.
     outer: Any = loading.get(None)
@@ -93,6 +95,8 @@ def deserialize(
         loading.set(Loading(data, refs, plans, readonly))
         return pickle.loads(frame[start:end], buffers=buffers)
     except (pickle.UnpicklingError, EOFError) as error:
+        if error.__traceback__ and error.__traceback__.tb_next:  # raised by the value's own code
+            raise
         raise StoreError(f"this object's pickle is damaged: {error}") from error
     finally:
         loading.set(outer)

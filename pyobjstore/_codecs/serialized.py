@@ -23,6 +23,7 @@ from pyobjstore._codecs.frames import (
 )
 from pyobjstore._codecs.gather import add_array
 from pyobjstore._codecs.pickler import Pickler
+from pyobjstore._system import lazy
 from pyobjstore.errors import Error, SerializationError
 
 # From here a call of memcmp, which copies nothing and releases the GIL, pays.
@@ -84,6 +85,13 @@ class Serialized:
             if not _starts_with(stored[self._data_start + offset :], part):
                 return False
         return True
+
+    def digest(self) -> bytes:
+        """A hash of the frame and its Refs."""
+        digest = lazy.module("xxhash").xxh3_128(repr(list(map(hash, self.refs))).encode())
+        for buffer in self.buffers() or [self.tobytes()]:
+            digest.update(np.frombuffer(buffer, np.uint8))
+        return bytes(digest.digest())
 
     def _pieces(self) -> tuple[list[int], list[Any]]:
         offsets, buffers, end = [], [], 0
@@ -168,10 +176,9 @@ def _pickle(builder: FrameBuilder, obj: Any, pickler: Callable[..., Pickler]) ->
             or not isinstance(error, Exception)
         ):
             raise
-        raise SerializationError(
-            f"cannot store this {type(obj).__name__}: {type(error).__name__}: {error}. Leave out the part "
-            "that cannot be pickled, or describe its type with pyobjstore.register_type"
-        ) from error
+        raise SerializationError(dumper.explain(obj, error)) from error
+    finally:
+        dumper.latest = None
 
 
 def _pickle_frame(builder: FrameBuilder, cls: type) -> Serialized:

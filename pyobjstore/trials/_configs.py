@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import pyobjstore
 from pyobjstore import InvalidArgumentError, Ref
+from pyobjstore._codecs import script
 from pyobjstore.trials._aliases import SHORT, is_branch, is_link, keep_aliases
 from pyobjstore.trials._values import ATOMS, INT_LIMIT
 
@@ -131,7 +132,8 @@ class _Unpickler(pickle.Unpickler):
 
 def unpack(data: bytes, refs: Sequence[Ref[Any]]) -> dict[str, Any]:
     """A fresh copy of the config, with its Refs still Refs."""
-    config: dict[str, Any] = _Unpickler(data, refs).load()
+    with script.reading_records():
+        config: dict[str, Any] = _Unpickler(data, refs).load()
     return config
 
 

@@ -3,12 +3,16 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Literal
 
 import pyobjstore
 from pyobjstore import InvalidArgumentError
+from pyobjstore._tasks.for_multiprocessing import Lender
+from pyobjstore._tasks.sending import subjects_of
+from pyobjstore._tasks.share.capture import capture
 from pyobjstore.errors import TrialError
 from pyobjstore.trials import _arguments
 from pyobjstore.trials._driver.crew import Crew
@@ -118,7 +122,11 @@ def run(
         workers.push(lambda kind, *_: placer.close(hurry=kind is not None))
         with signals.interruptible():
             param_refs = {key: value for key, value in params.items() if isinstance(value, pyobjstore.Ref)}
-            shared = pyobjstore.share(bundle, trainable, **{**params, **dict.fromkeys(param_refs)})
+            bundled = functools.partial(bundle, trainable, **{**params, **dict.fromkeys(param_refs)})
+            lender = Lender()  # of the pipes and proxies among the params, for as long as this call lasts
+            frame = capture(bundled, subjects_of(trainable, (), params), lender=lender)
+            shared: Any = pyobjstore.SharedFunction(pyobjstore.put(frame), "bundle")
+            del bundled, frame
             interval = population.interval if population else 0
             recipe = pyobjstore.put(
                 Recipe(shared, metric, bounds, time_limit, search.judges, checkpoint_every, interval)

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import pyobjstore
 from pyobjstore import InvalidArgumentError
+from pyobjstore._codecs import script
 from pyobjstore.trials._messages import Recipe, Report, Start, Verdict
 from pyobjstore.trials._values import number_at, plain
 
@@ -155,7 +156,8 @@ def report(metrics: Mapping[str, Any], checkpoint: Any = None) -> None:
 
 def last_checkpoint() -> Any:
     """A fresh copy of the running trial's latest checkpoint, or None if it has none."""
-    return None if _active is None or _active.checkpoint is None else _active.checkpoint.get()
+    with script.reading_records():
+        return None if _active is None or _active.checkpoint is None else _active.checkpoint.get()
 
 
 def current() -> CurrentTrial | None:

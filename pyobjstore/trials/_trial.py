@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import pyobjstore
+from pyobjstore._codecs import script
 from pyobjstore._system.text import printable
 from pyobjstore.trials._configs import PackedConfig, SavedConfig, unchanged, unpack
 from pyobjstore.trials._folder import layout
@@ -94,7 +95,8 @@ class Trial:
         if self._unsaved is not None:
             return self._unsaved.get()
         found = latest_checkpoint(self.folder)
-        return None if found is None else found[1].get()
+        with script.reading_records():
+            return None if found is None else found[1].get()
 
     @property
     def error_summary(self) -> str:

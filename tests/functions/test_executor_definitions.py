@@ -1,4 +1,4 @@
-"""Both ends reuse a script's functions and classes from task to task. No task may be able to tell."""
+"""A task has the script's definitions as they were at submit, whatever earlier tasks did."""
 
 from tests.support import run_script
 
@@ -100,33 +100,6 @@ with pyobjstore.Executor(1) as pool:
     )
 
 
-def test_unchanged_definitions_are_neither_pickled_nor_loaded_again(tmp_path):
-    run_script(
-        SCRIPT
-        + """
-import logging, os, pathlib, re, sys
-from unittest import mock
-
-LOG, PATTERN, FOLDER = logging.getLogger("script"), re.compile("a+"), pathlib.Path("/data")
-
-def keep(point):
-    describe(point)
-    assert (LOG.name, PATTERN.pattern, FOLDER.name) == ("script", "a+", "data")
-    vars(gc).setdefault("kept", []).append(Point.scale)
-    return len(set(gc.kept))
-
-os.mkfifo(gate := sys.argv[1])
-with pyobjstore.Executor(1) as pool:
-    pool.submit(lambda: open(gate).read())  # a worker that idled between the tasks would let go
-    with mock.patch("pyobjstore._codecs.script_classes.version_of", return_value=1) as pickled:
-        counts = pool.map(keep, [Point()] * 50)
-    open(gate, "w").close()
-    assert max(counts) < 10 and 0 < pickled.call_count < 50
-""",
-        tmp_path / "gate",
-    )
-
-
 def test_arguments_still_share_objects_with_the_script():
     run_script(
         SCRIPT
@@ -179,7 +152,7 @@ with pyobjstore.Executor(1) as pool:
     )
 
 
-def test_what_is_put_into_reused_definitions_is_let_go():
+def test_what_is_put_into_a_tasks_globals_is_let_go():
     run_script(
         SCRIPT
         + """

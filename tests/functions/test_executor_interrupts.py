@@ -6,20 +6,24 @@ from tests.support import run_script
 
 # Calls `act` in place of a handler, before the nth line that `block` runs in the Executor's code.
 AT_EACH_LINE = """
-import itertools, linecache, sys, time, numpy, pyobjstore
+import atexit, inspect, itertools, linecache, os, sys, time, numpy, pyobjstore
+FOLDER = os.path.dirname(inspect.getfile(pyobjstore.Executor))
+reached = set()
+atexit.register(lambda: print(*reached))
 
 def reaches(n, act, block):
     lines = itertools.count()
     entered = set()
 
     def trace(frame, event, _):
-        if "pyobjstore/_tasks/executor/" not in frame.f_code.co_filename:
+        if not frame.f_code.co_filename.startswith(FOLDER):
             return None
         place = frame.f_code, frame.f_lineno
         # The end of a `with` block counts as its first line again, but no handler runs there.
         is_exit = place in entered and "with " in linecache.getline(place[0].co_filename, place[1])
         entered.add(place)
         if event == "line" and not is_exit and next(lines) == n:
+            reached.add(frame.f_code.co_name)
             act()
         return trace
 
@@ -37,24 +41,28 @@ def interrupt():
 """
 
 
-def test_interrupts_at_every_line_use_up_no_tickets():
-    run_script(
-        AT_EACH_LINE
-        + """
+def run_at_each_line(code, *args, reaching, **options):
+    """`reaching` names functions in which the script must have acted, or it has tested nothing."""
+    assert set(reaching.split()) <= set(run_script(AT_EACH_LINE + code, *args, **options).split())
+
+
+def test_interrupts_at_every_line_use_up_no_permits():
+    run_at_each_line(
+        """
 with pyobjstore.Executor(1) as pool:
     for _ in range(100):
         for n in itertools.count():
             if not reaches(n, interrupt, lambda: pool.submit(abs, -7).result(10)):
                 break
             assert pool.submit(abs, -n).result(10) == n
-"""
+""",
+        reaching="submit add _send issue write watch _settle_watched finish",
     )
 
 
 def test_an_interrupted_submit_leaves_nothing_in_the_store():
-    run_script(
-        AT_EACH_LINE
-        + """
+    run_at_each_line(
+        """
 import gc
 with pyobjstore.Executor(1) as pool:
     for n in itertools.count():
@@ -64,14 +72,14 @@ with pyobjstore.Executor(1) as pool:
     while pyobjstore.stats().objects:
         assert time.monotonic() < deadline
         gc.collect()
-"""
+""",
+        reaching="submit take_out_array copy_of _charge add",
     )
 
 
 def test_a_task_whose_cancel_was_interrupted_still_ends(tmp_path):
-    run_script(
-        AT_EACH_LINE
-        + """
+    run_at_each_line(
+        """
 import concurrent.futures, os
 gate = sys.argv[1]
 os.mkfifo(gate)
@@ -87,14 +95,14 @@ with pyobjstore.Executor(1) as pool:
             break
 """,
         tmp_path / "gate",
+        reaching="cancel withdraw claim _release",
     )
 
 
 @pytest.mark.parametrize("stop", ["pool.shutdown", "pool.kill_workers"])
 def test_a_handler_can_shut_down_at_any_line(stop):
-    run_script(
-        AT_EACH_LINE
-        + f"""
+    run_at_each_line(
+        f"""
 import concurrent.futures
 
 def work():
@@ -110,13 +118,13 @@ for n in itertools.count(20, 9):
             break
 """,
         timeout=30,
+        reaching="add watch",
     )
 
 
 def test_an_interrupted_shutdown_can_be_repeated_and_leaves_no_task_pending():
-    run_script(
-        AT_EACH_LINE
-        + """
+    run_at_each_line(
+        """
 import concurrent.futures
 for n in itertools.count():
     pool = pyobjstore.Executor(1)
@@ -126,5 +134,6 @@ for n in itertools.count():
     assert not concurrent.futures.wait(tasks, 0).not_done, n
     if not was_reached:
         break
-"""
+""",
+        reaching="shutdown shut_down stop_adding _cancel_waiting",
     )

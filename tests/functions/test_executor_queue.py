@@ -148,13 +148,14 @@ def test_threads_that_each_wait_for_one_task_get_their_own_results(pool):
 
 def test_interrupts_in_submit_and_result_lose_no_task():
     run_script("""
-        import random, signal, pyobjstore
+        import inspect, os, random, signal, pyobjstore
+        folder = os.path.dirname(inspect.getfile(pyobjstore.Executor))
         is_armed = False
 
         def interrupt(_, frame):
             global is_armed
             # No Future survives an interrupt inside its Condition.
-            if is_armed and "pyobjstore/_tasks/executor" in frame.f_code.co_filename:
+            if is_armed and frame.f_code.co_filename.startswith(folder):
                 is_armed = False
                 raise KeyboardInterrupt
 

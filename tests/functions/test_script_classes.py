@@ -147,37 +147,36 @@ def test_a_class_that_the_initializer_uses_belongs_to_the_worker():
     """)
 
 
-def test_a_process_keeps_the_latest_version_that_it_has_seen_and_its_own_changes():
+def test_data_never_changes_a_class_that_a_process_has():
     run_main("""
-        refs = [pyobjstore.put(Config())]
-        Config.rate = 2
-        refs.append(pyobjstore.put(Config()))
-        UNIT = "km"
-        refs.append(pyobjstore.put(Config()))
-        Config.table["key"], Config.rate = 1, 3
-        refs.append(pyobjstore.put(Config()))
+        class Local:
+            rate = 1
+
+        refs = [pyobjstore.put(Local())]
+        Local.rate = 2
+        refs.append(pyobjstore.put(Local()))
 
         def read(refs):
-            config = refs[0].get()
-            seen = [refs[n].get().describe() for n in (0, 1, 0, 2, 1)]
-            type(config).rate = 9
-            return seen, refs[3].get().rate, config.table
+            seen = [ref.get().rate for ref in refs]
+            type(refs[0].get()).rate = 9
+            return seen, refs[1].get().rate
 
-        seen = [(1, "m"), (2, "m"), (2, "m"), (2, "km"), (2, "km")]
-        assert in_a_new_process(read, refs) == (seen, 9, {"key": 1})
+        assert in_a_new_process(read, refs) == ([1, 1], 9)
+        assert [ref.get().rate for ref in refs] == [2, 2]
     """)
 
 
-def test_a_shared_function_brings_its_classes_but_a_registered_instance_does_not():
-    run_main("""
-        Config.__call__ = Config.describe
-        registry = pyobjstore.Registry()
-        registry.register("instance", Config())
-        first = pyobjstore.share(lambda: Config.rate)
-        Config.rate = 2
-        second = pyobjstore.share(lambda: Config.rate)
-        run = lambda first, second: (second(), registry.lookup("instance").rate, first())
-        assert in_a_new_process(run, first, second) == (2, 2, 1)
+@pytest.mark.parametrize("method", ["fork", "spawn"])
+def test_each_shared_function_brings_its_classes_data_to_another_pools_worker(method):
+    run_main(f"""
+        class Local:
+            rate = 1
+
+        with multiprocessing.get_context({method!r}).Pool(1) as pool:
+            task = lambda config: (isinstance(config, Config), Config.rate, Local.rate)
+            for Config.rate in (2, 3):
+                Local.rate = Config.rate
+                assert pool.apply(pyobjstore.share(task), [Config()]) == (True, Config.rate, Config.rate)
     """)
 
 
@@ -253,58 +252,57 @@ def test_a_class_in_the_form_that_0_1_0_stored_loads_once():
     """)
 
 
-@pytest.mark.parametrize(
-    "change",
-    ["Model.weights[0] = 1", "Model.options.rate = 1", "UNIT = 'km'", "offset = 1", "next(Model.ids)"],
-)
-def test_a_change_anywhere_in_a_class_makes_a_later_version(change):
-    run_main(f"""
-        import numpy, types
-        offset = 0
-
-        class Model:
-            weights, options = numpy.zeros(3), types.SimpleNamespace(rate=0)
-            kept, ids = pyobjstore.put(0), iter(range(3))
-
-            def total(self):
-                used = 3 - self.ids.__length_hint__()
-                return self.weights[0] + self.options.rate + offset + used + sum(UNIT == "km" for _ in "a")
-
-        refs = [pyobjstore.put(Model())]
-        {change}
-        refs.append(pyobjstore.put(Model()))
-        assert pyobjstore.serialize(Model()).matches(refs[1])
-        assert in_a_new_process(lambda refs: [refs[n].get().total() for n in (0, 1, 0)], refs) == [0, 1, 1]
-    """)
-
-
-@pytest.mark.integration
-def test_finding_a_version_does_not_use_up_a_stream():
-    pytest.importorskip("pyarrow")
+def test_cloudpickle_and_the_store_give_a_process_one_class():
+    """This also fails if cloudpickle's private table of classes changes."""
     run_main("""
-        import pyarrow
-        Config.table = pyarrow.table({"x": [1, 2]}).to_reader()
-        count = lambda refs: refs[0].get().table.num_rows
-        ref = pyobjstore.put(Config())
-        del Config.table
-        assert in_a_new_process(count, [ref]) == 2
+        import cloudpickle
+
+        class Local:
+            pass
+
+        same = lambda blob, refs: type(cloudpickle.loads(blob)) is type(refs[0].get())
+        assert in_a_new_process(same, cloudpickle.dumps(Local()), [pyobjstore.put(Local())])
     """)
 
 
-def test_an_attribute_that_a_process_assigned_stays_even_at_the_address_of_the_old_value():
-    run_main("""
-        Config.rate = 0.5
-        refs = [pyobjstore.put(Config())]
-        UNIT = "km"
-        refs.append(pyobjstore.put(Config()))
+RESUMED = """
+import dataclasses, enum, os, signal, sys, pyobjstore
+from pyobjstore import trials
 
-        def read(refs):
-            cls = type(refs[0].get())
-            address = id(cls.rate)
-            cls.rate = None
-            floats = [float(n) for n in range(1, 1000)]
-            cls.rate = rate = next((each for each in floats if id(each) == address), 2.0)
-            return refs[1].get().describe() == (rate, "km")
+class Loss(enum.Enum):
+    L1 = 1
 
-        assert in_a_new_process(read, refs)
-    """)
+@dataclasses.dataclass
+class State:
+    epoch: int
+
+def relu(x): ...
+
+def train(config, driver):
+    state = trials.last_checkpoint()
+    if state is None:
+        trials.report({}, checkpoint=[State(1), pyobjstore.put(State(2))])
+        os.kill(driver, signal.SIGTERM)
+        signal.pause()
+    return {"same": [config == CONFIG, state[0] == State(1), state[1].get() == State(2)]}
+
+CONFIG = {"loss": Loss.L1, "activation": relu}
+try:
+    trials.run(train, [CONFIG], params={"driver": os.getpid()}, directory=sys.argv[1], resume=True)
+except SystemExit:
+    sys.exit()
+(trial,) = trials.load(sys.argv[1])
+print(trial.metrics["same"], trial.config == CONFIG, trial.checkpoint[0] == State(1))
+"""
+
+
+def test_the_scripts_own_definitions_stand_in_after_a_resume_and_a_load(tmp_path):
+    assert [run_script(RESUMED, tmp_path) for _ in range(2)] == ["", "[True, True, True] True True\n"]
+
+
+def test_another_programs_class_of_the_same_name_stays_apart(tmp_path):
+    script = "import sys, pyobjstore\nclass Model: size = %d\n"
+    run_script(script % 1 + "pyobjstore.save(pyobjstore.put(Model()), sys.argv[1])", tmp_path / "model")
+    assert (
+        run_script(script % 2 + "print(pyobjstore.load(sys.argv[1]).get().size)", tmp_path / "model") == "1\n"
+    )

@@ -1,11 +1,9 @@
 import asyncio
 import concurrent.futures as futures
-import copy
 import functools
 import inspect
 import pickle
 import threading
-import time
 
 import numpy as np
 import pytest
@@ -27,6 +25,9 @@ ROUTES = """
     def by_global(flag=MISSING):
         with LOCK:
             return DATA.sum() if flag is MISSING else None
+
+    def calling(function):
+        return function(), DATA.sum()
 
     def by_helper():
         return [by_global() for _ in "a"][0]
@@ -116,7 +117,8 @@ def route_makers(routes, user_module, data):
         yield setting(routes, "DATA", data, function)
 
 
-def test_data_reached_by_any_route_is_stored_once_and_then_freed(routes, user_module, pool, ledger, caplog):
+def test_data_reached_by_any_route_is_stored_once_and_then_freed(routes, user_module, ledger, caplog):
+    pool = pyobjstore.Executor(1, max_tasks_per_child=1)  # a worker keeps a module's globals while it lives
     for make in route_makers(routes, user_module, np.ones(SIZE)):
         task = share(make())
         assert MIB < ledger.nbytes() < 1.1 * MIB, task
@@ -125,6 +127,7 @@ def test_data_reached_by_any_route_is_stored_once_and_then_freed(routes, user_mo
         assert len(blob) < 1024 and pickle.loads(blob)() == SIZE
         del task
         ledger.wait_until_empty()
+    pool.shutdown()
     assert not caplog.records
 
 
@@ -145,36 +148,98 @@ def test_globals_and_class_attributes_of_a_script_are_stored_once():
     """)
 
 
-def test_a_call_sees_globals_as_they_were_shared_and_leaves_the_modules_own_alone(routes, pool):
+def shared_with_each(routes, function, values):
     tasks = []
-    for value in (1, 2):
-        routes.DATA = np.array([value])
-        tasks.append(share(routes.by_global))
+    for routes.DATA in values:
+        tasks.append(share(function))
+    return tasks
+
+
+def test_a_worker_gets_globals_as_they_were_shared_and_home_keeps_its_own(routes, pool):
+    tasks = shared_with_each(routes, routes.by_global, np.array([[1], [2]]))
     routes.DATA = mine = np.array([3])
-    assert [task() for task in tasks * 2] == [1, 2, 1, 2]
     assert [pool.submit(task).result() for task in tasks * 2] == [1, 2, 1, 2]
+    assert [task() for task in tasks] == [3, 3]
     assert tasks[0].load() is routes.by_global and routes.DATA is mine
-    assert pool.submit(lambda: routes.DATA).result() is None
 
 
-def test_threads_with_different_values_for_one_global_each_see_their_own(routes):
-    def slow():
-        time.sleep(0.002)
-        return routes.DATA
-
-    tasks = []
-    for routes.DATA in range(3):
-        tasks.append(share(slow))
-    with futures.ThreadPoolExecutor(6) as threads:
-        assert list(threads.map(lambda task: copy.copy(task)(), tasks * 20)) == [0, 1, 2] * 20
-    assert routes.DATA == 2
+def test_a_modules_cached_function_never_answers_from_another_tasks_globals(routes, pool):
+    tasks = shared_with_each(routes, routes.by_cached, np.array([[1], [2]]))
+    sets_only = shared_with_each(routes, routes.by_global, [np.array([5])])
+    assert [pool.submit(task).result() for task in [*tasks, *tasks, *sets_only]] == [1, 2, 1, 2, 5]
+    assert pool.submit(routes.by_cached).result() == 5
 
 
-def test_generators_and_coroutines_stay_what_they_are(routes):
+def on_another_thread_during(outer, inner):
+    def call_inner():
+        with futures.ThreadPoolExecutor(1) as thread:
+            return thread.submit(inner).result(20)
+
+    return outer(call_inner)
+
+
+def test_calls_that_overlap_in_a_worker_share_equal_values_and_refuse_others(routes, pool):
+    routes.DATA = np.array([1])
+    outer, same = share(routes.calling), share(routes.by_global)
+    (other,) = shared_with_each(routes, routes.by_global, [np.array([2])])
+    assert pool.submit(on_another_thread_during, outer, same).result() == (1, 1)
+    assert pool.submit(outer, other).result() == (1, 1)  # as at home, both see one module
+    with pytest.raises(pyobjstore.InvalidArgumentError, match=r"another value of routes\.DATA"):
+        pool.submit(on_another_thread_during, outer, other).result()
+
+
+def test_at_home_nothing_waits_and_no_assignment_is_undone(routes):
+    routes.DATA = np.array([1])
+    outer, inner = share(routes.calling), share(routes.by_global)
+    assert on_another_thread_during(outer, inner) == (1, 1)
+    assert outer(lambda: setattr(routes, "DATA", np.array([2]))) == (None, 2) and routes.DATA == 2
+
+
+def test_generators_and_coroutines_keep_their_globals_between_other_calls(routes, pool):
+    def interleaved(generators, coroutines):
+        lazy = [make() for make in (*generators, *coroutines)]
+        return [*map(next, lazy[:2]), *map(asyncio.run, lazy[2:])]
+
+    values = np.array([[1], [2]])
+    tasks = [shared_with_each(routes, each, values) for each in (routes.by_generator, routes.by_coroutine)]
+    assert pool.submit(interleaved, *tasks).result() == [1, 2, 1, 2]
+
+
+def test_a_lazy_result_keeps_the_globals_after_the_call(routes, pool):
     routes.DATA = np.ones(3)
-    generator, coroutine = share(routes.by_generator), share(routes.by_coroutine)
-    routes.DATA = None
-    assert list(generator()) == [3] and asyncio.run(coroutine()) == 3
+    lazy = share(lambda: map(lambda _: routes.by_global(), "ab"))  # noqa: C417
+    assert pool.submit(lambda: list(lazy())).result() == [3, 3]
+
+
+@pytest.mark.parametrize("initializer", ["serving.load", "loads_after_importing"])
+def test_what_an_initializer_set_in_a_module_stays(user_module, initializer):
+    serving = user_module(
+        "serving",
+        """
+        MODEL, TABLES, SCALE = None, {}, 1
+        def load():
+            global MODEL
+            MODEL, TABLES["a"] = "model", 1
+        def predict(): return MODEL, TABLES, SCALE
+        def closure(): return lambda: (MODEL, TABLES, SCALE)
+        """,
+    )
+    starter = user_module("starter", "def load():\n    import serving\n    serving.load()")
+    serving.SCALE = 2
+    with pyobjstore.Executor(1, serving.load if initializer == "serving.load" else starter.load) as pool:
+        for task in (share(serving.predict), serving.closure()):
+            assert pool.submit(task).result() == ("model", {"a": 1}, 2)
+
+
+def test_a_global_is_pickled_once(routes):
+    class Counted:
+        def __reduce__(self):
+            times.append(1)
+            return int, ()
+
+    routes.DATA, times = Counted(), []
+    share(routes.by_global)
+    assert times == [1]
 
 
 def test_a_shared_class_keeps_its_identity_and_its_instances_see_the_globals(routes, pool):
@@ -236,5 +301,7 @@ def test_what_is_not_callable_is_refused():
 
 def test_a_captured_object_that_cannot_be_pickled_is_named_with_the_remedy():
     lock = threading.Lock()
-    with pytest.raises(pyobjstore.SerializationError, match=r"captures: .*lock.* inside the function"):
+    with pytest.raises(
+        pyobjstore.SerializationError, match=r"the variable lock of <lambda>: .* inside the function"
+    ):
         share(lambda: lock)

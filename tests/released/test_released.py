@@ -30,6 +30,7 @@ def in_script(tmp_path):
 def test_public_names_and_handles_load(in_script):
     in_script("""
         public = store.get("public")
+        assert public.pop("get")(public.pop("put")(7)) == 7
         for name in public:
             assert public[name] == getattr(pyobjstore, name), name
         assert store.get("itself").get_or_put("versioned", int, version=("a", 1)).get() == 5
@@ -46,6 +47,14 @@ if sys.version_info[:2] == (3, 11):
             assert handles["packed"][0] == "é" and handles["packed"][1].scaled() == 3
             assert handles["shared array"].array.tolist() == [0, 0]
             assert handles["function"](2) == handles["registry"].lookup("score")(2) == 6
+        """)
+
+    def test_an_interrupted_experiment_resumes_with_the_scripts_own_classes(in_script):
+        in_script("""
+            (trial,) = trials.load("run")
+            assert trial.config == {"loss": Loss.L1} and trial.checkpoint == State(2)
+            (trial,) = trials.run(train, [{"loss": Loss.L1}], directory="run", resume=True, progress=False)
+            assert trial.history == [{"is_l1": True, "is_state": True}] * 3 and trial.checkpoint == State(3)
         """)
 
     def test_registered_functions_and_classes_load(in_script):

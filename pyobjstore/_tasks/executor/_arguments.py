@@ -1,44 +1,38 @@
-"""Captures a call at submit, storing each large part of it once however many tasks use it.
+"""Captures a call at submit, in one pass, since pickling can use up a stream. Its body is a pickle of:
 
-A small call of plain values takes the short cut in _plain.py.
+    a tuple   (module, name, args, kwargs), for an importable function and small built-in arguments
+    a list    [frame, tokens, outside, keywords, class keys]. The frame has the function and the arguments
+              in one pickle, so that what they share stays shared. `outside` has the small ones left out
+    a str     the token under which one of these is stored
 
-Any other is one pickle, so that objects which its arguments share stay shared. Large arrays, wherever they
-are, are taken out of it. If it is large all the same, so are the large arguments that share nothing with
-the others. Each such part is compared, byte for byte, with the copy that an unfinished task already has.
-
-Either way, a script's functions and classes go apart from the rest if they can: see _definitions.py.
+Large arrays are taken out of the frame. Each of them, and a large frame, is compared byte for byte with the
+copy that an unfinished task has. So tasks that differ only in small arguments share one copy of the rest.
 """
 
 from __future__ import annotations
 
-import enum
-import itertools
 import pickle
+import sys
 import weakref
-from collections import Counter
 from collections.abc import Callable, Hashable, Sequence
-from types import BuiltinFunctionType, CodeType, FunctionType, ModuleType
+from types import BuiltinFunctionType, FunctionType
 from typing import Any
 
 import numpy as np
-from cloudpickle import list_registry_pickle_by_value
 
-from pyobjstore import Pickler, Ref, Serialized, put, serialize
-from pyobjstore._tasks.executor import _plain, _task
-from pyobjstore._tasks.executor._definitions import Packed, SentFrames, main_globals
-from pyobjstore._tasks.executor._fingerprint import goes_by_value
+from pyobjstore import Ref, Serialized, put, serialize
+from pyobjstore._codecs import classes, functions, plain
+from pyobjstore._codecs.by_name import goes_by_name
+from pyobjstore._tasks import sending
+from pyobjstore._tasks.executor import _task
 from pyobjstore._tasks.executor._queue import BODY_BYTES
+from pyobjstore._tasks.executor._task import ATOMS, Call
+from pyobjstore._tasks.for_multiprocessing import Lender
 from pyobjstore._tasks.workers import INLINE_BYTES, Parcel
-
-_Call = tuple[Any, tuple[Any, ...], dict[str, Any]]
 
 _MAX_ARRAYS = 16  # each costs a mapping in the worker
 _SAMPLED_ITEMS = 64
-_NO_IDS: frozenset[int] = frozenset()
-_WITHOUT_IDENTITY = (
-    *(str, bytes, tuple, frozenset, enum.Enum, np.dtype, np.ufunc, Ref),
-    *(type, ModuleType, FunctionType, BuiltinFunctionType, CodeType),
-)
+_SMALL_ITEMS = 256
 
 
 class Copy:
@@ -50,85 +44,75 @@ class Copy:
         self.parcel = Parcel.of(serialized)
         self.nbytes = serialized.nbytes
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _task.open_parcel, (self.parcel.frame, self.parcel.refs)
-
 
 class PackedCall:
-    """`body` is what `_task` loads. It names its objects by token, so `refs` and `copies` keep them alive."""
+    """`body` is what `_task` loads. It only names its objects and pipes, so `kept` and `copies` keep them."""
 
-    __slots__ = ("body", "copies", "refs")
+    __slots__ = ("body", "copies", "kept")
 
-    def __init__(self, body: bytes, refs: list[Ref[Any]], copies: Sequence[Copy]) -> None:
+    def __init__(self, body: bytes, kept: Sequence[object] = (), copies: Sequence[Copy] = ()) -> None:
         self.body = body
-        self.refs = refs
+        self.kept = kept
         self.copies = copies
 
 
 class Packer:
-    def __init__(
-        self, wait_for_room: Callable[[int], None], frames: SentFrames, body_bytes: int = BODY_BYTES
-    ) -> None:
-        self._wait_for_room = wait_for_room
-        self._frames = frames
-        self._body_bytes = body_bytes
+    """One for each Executor. Any thread may use it."""
+
+    def __init__(self) -> None:
+        self.wait_for_room: Callable[[int], None] = lambda nbytes: None
+        self.body_bytes = BODY_BYTES
         self._copies: weakref.WeakValueDictionary[Hashable, Copy] = weakref.WeakValueDictionary()
+        self._classes: dict[str, type] = {}  # the script's, by key. Replies only name them
+        self._workers_globals: dict[str, Any] = {}
 
-    def pack(self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> PackedCall:
-        call = function, args, kwargs
-        try:
-            if type(function) is not FunctionType or not goes_by_value(function):
-                plain = _plain.dump_call((*call, None), _NO_IDS)
-            elif (packed := self._pack_definitions([function])) is not None:
-                plain = _plain.dump_call((None, args, kwargs, packed.frame), packed.fingerprint.mutable_ids)
-            else:
-                return self._pack_in_frames(call, is_whole=True)
-        except _plain.TooLargeError:
-            return self._pack_in_frames(call, is_large=True)
-        if plain is None:
-            return self._pack_in_frames(call)
-        self._wait_for_room(len(plain[0]))
-        return self._fitted(*plain)
+    def pack(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> PackedCall:
+        is_named = type(function) in (FunctionType, BuiltinFunctionType, type) and goes_by_name(function)
+        if is_named and (body := plain.dumps((function.__module__, function.__qualname__, args, kwargs))):
+            return self._fitted(body)
+        return self._pack_frame(_Packing(self, (function, args, kwargs), Lender()))
 
-    def _pack_in_frames(self, call: _Call, *, is_large: bool = False, is_whole: bool = False) -> PackedCall:
-        packing = _Packing(self)
-        serialized = frame = None
-        if not (is_large or is_whole):
-            serialized, frame = self._serialize_apart(packing, call)
-        if serialized is None and not is_large:
-            serialized = packing.serialize(call)
-        if serialized is None or serialized.nbytes > INLINE_BYTES:
-            smaller = packing.take_out_large(call)
-            if smaller is not None or serialized is None:
-                serialized, frame = packing.serialize(smaller or call), None
+    def pack_initializer(self, function: Any, args: tuple[Any, ...], lender: Lender) -> PackedCall:
+        """The script's data that goes with it is the workers' own, and later tasks do not bring theirs."""
+        packing = _Packing(self, (function, args, {}), lender)
+        packed = self._pack_frame(packing)
+        for sent in packing.functions:
+            if sent.__globals__ is _script_globals():
+                values = functions.mentioned_globals(sent).items()
+                # Functions and classes go each time, since they lead to other globals.
+                self._workers_globals |= {k: v for k, v in values if not isinstance(v, (FunctionType, type))}
+        return packed
+
+    def pack_chunk(self, function: PackedCall, calls: list[tuple[Any, ...] | PackedCall]) -> PackedCall:
+        packed = [function, *(call for call in calls if isinstance(call, PackedCall))]
+        arguments = function.body, [call.body if isinstance(call, PackedCall) else call for call in calls]
+        body = pickle.dumps((_task.__name__, _task.run_chunk.__name__, arguments, {}), 5)
+        return self._fitted(body, packed, [copy for call in packed for copy in call.copies])
+
+    def _pack_frame(self, packing: _Packing) -> PackedCall:
+        serialized = packing.serialize()
         if serialized.nbytes > INLINE_BYTES:
             parcel = packing.store(serialized, "call").parcel
         else:
-            self._wait_for_room(serialized.nbytes)
             parcel = Parcel.of(serialized)
-        return self._fitted(pickle.dumps([*parcel.spell(), frame]), parcel.held(), packing.copies)
+        self._classes |= packing.classes
+        body = [*parcel.spell(), packing.outside, list(packing.call[2]), list(packing.classes)]
+        return self._fitted(pickle.dumps(body, 5), [packing.lender, *parcel.held()], packing.copies)
 
-    def _serialize_apart(self, packing: _Packing, call: _Call) -> tuple[Serialized | None, bytes | None]:
-        """The call without its definitions, and their frame. None if it must be serialized whole."""
-        if list_registry_pickle_by_value():  # then only cloudpickle knows what is a definition
-            return None, None
-        definitions: list[Any] = []
-        serialized, memo = packing.serialize(call, definitions), packing.memo
-        if not definitions:
-            return serialized, None
-        packed = self._pack_definitions(definitions)
-        if packed is None or _plain.shares_any(memo, packed.fingerprint.mutable_ids):
-            return None, None
-        return serialized, packed.frame
+    def _fitted(self, body: bytes, kept: Sequence[object] = (), copies: Sequence[Copy] = ()) -> PackedCall:
+        self.wait_for_room(len(body))
+        if len(body) > self.body_bytes:  # a long chunk, or a kernel that allows only small packets
+            stored: Ref[bytes] = put(body)
+            body, kept = pickle.dumps(stored.token), [stored, *kept]
+        return PackedCall(body, kept, copies)
 
-    def _pack_definitions(self, definitions: list[Any]) -> Packed | None:
-        return self._frames.pack(definitions, lambda value: _Packing(self).serialize(value))
-
-    def _fitted(self, body: bytes, refs: list[Ref[Any]], copies: Sequence[Copy] = ()) -> PackedCall:
-        if len(body) > self._body_bytes:  # thousands of tokens, or a kernel that allows only small packets
-            refs = [put(body), *refs]
-            body = pickle.dumps(refs[0].token)
-        return PackedCall(body, refs, copies)
+    def workers_globals(self) -> dict[int, dict[str, Any]]:
+        """Those that the script has not assigned since. One that it has is sent from then on."""
+        namespace = _script_globals()
+        for name, value in list(self._workers_globals.items()):
+            if namespace.get(name, self) is not value:
+                self._workers_globals.pop(name, None)
+        return {id(namespace): self._workers_globals.copy()}
 
     def copy_of(self, serialized: Serialized, hint: Hashable) -> Copy:
         """`hint` only chooses which copy to compare with."""
@@ -136,7 +120,7 @@ class Packer:
         copy = self._copies.get(key)
         if copy is None or not copy.parcel.matches(serialized):
             del copy
-            self._wait_for_room(serialized.nbytes)
+            self.wait_for_room(serialized.nbytes)
             copy = self._copies[key] = Copy(serialized)
         return copy
 
@@ -144,95 +128,82 @@ class Packer:
 class _Packing:
     """The state of one call's capture."""
 
-    def __init__(self, packer: Packer) -> None:
+    def __init__(self, packer: Packer, call: Call, lender: Lender) -> None:
         self._packer = packer
-        self._arrays: dict[int, tuple[Any, Copy]] = {}
+        self._arrays: list[Any] = []
+        self.call = call
+        self.lender = lender
+        self.outside: dict[int, Any] = {}  # by index among the function and its arguments
         self.copies: list[Copy] = []
-        self.definitions: list[Any] | None = None
-        self.memo: Any = None  # of the latest pickler
+        self.classes: dict[str, type] = {}
+        self.functions: list[FunctionType] = []
 
-    def serialize(self, value: Any, definitions: list[Any] | None = None) -> Serialized:
-        """If there is a list, definitions are added to it instead of being pickled."""
-        self.definitions = definitions
-        return serialize(value, pickler=self._make_pickler)
+    def serialize(self) -> Serialized:
+        function, args, kwargs = self.call
+        parts = [function, *args, *kwargs.values()]
+        self.outside = {index: part for index, part in enumerate(parts) if _is_small(part)}
+        for index in self.outside:
+            parts[index] = None
+        has_containers = any(type(part) not in ATOMS for part in self.outside.values())
+        return serialize((parts, self if has_containers else {}), pickler=self._make_pickler)
 
-    def _make_pickler(self, *args: Any) -> Pickler:
-        pickler = _CallPickler(*args)
-        pickler.packing = weakref.proxy(self)
-        pickler.globals_ref[id(main_globals())] = _WORKERS_MAIN
-        self.memo = pickler.memo
+    def _make_pickler(self, builder: Any, *args: Any) -> _CallPickler:
+        builder.workers_globals = self._packer.workers_globals()
+        pickler = _CallPickler(builder, *args)
+        pickler.packing, pickler.lender = self, self.lender
         return pickler
+
+    def bring_inside(self, pickler: _CallPickler) -> dict[int, Any]:
+        """The small containers that the rest of the call shares. In a small call, all: asking costs more."""
+        is_large = pickler.builder.stream or pickler.builder.data_nbytes > INLINE_BYTES
+        met = pickler.memo.copy() if is_large else None
+        inside = [index for index, part in self.outside.items() if met is None or id(part) in met]
+        return {index: self.outside.pop(index) for index in inside if type(self.outside[index]) not in ATOMS}
 
     def store(self, serialized: Serialized, hint: Hashable) -> Copy:
         self.copies.append(self._packer.copy_of(serialized, hint))
         return self.copies[-1]
 
     def take_out_array(self, array: Any) -> Copy | None:
-        if array.nbytes <= INLINE_BYTES:
+        if array.nbytes <= INLINE_BYTES or len(self._arrays) == _MAX_ARRAYS or array.dtype.hasobject:
             return None
-        if id(array) in self._arrays:
-            return self._arrays[id(array)][1]
-        if len(self._arrays) == _MAX_ARRAYS or array.dtype.hasobject or not array.flags.forc:
-            return None
-        if any(np.may_share_memory(array, other) for other, _ in self._arrays.values()):
+        if any(np.may_share_memory(array, other) for other in self._arrays):
             return None  # overlapping views cost less together
-        sample = array.ravel("K")[:: max(1, array.size // _SAMPLED_ITEMS)].tobytes()
-        copy = self.store(serialize(array), sample)
-        self._arrays[id(array)] = array, copy
-        return copy
-
-    def take_out_large(self, call: _Call) -> _Call | None:
-        """The call, with a Copy for each large part that stands alone, or None if there is none."""
-        function, args, kwargs = call
-        parts = [function, *args, *kwargs.values()]
-        candidates = [
-            (index, self.serialize(part), self.memo)
-            for index, part in enumerate(parts)
-            if index == 0 or type(part) not in (type(None), bool, int, float)
-        ]
-        # The memos keep their objects, so no id is reused. The largest is read only if it could matter.
-        candidates.sort(key=lambda candidate: candidate[1].nbytes)
-        contents = [_identities(memo) for _, _, memo in candidates[:-1]]
-        contents.append(_identities(candidates[-1][2]) if any(contents) else [])
-        users = Counter(itertools.chain(*contents))
-        is_changed = False
-        for (index, serialized, _), identities in zip(candidates, contents, strict=True):
-            if serialized.nbytes > INLINE_BYTES and all(users[key] == 1 for key in identities):
-                parts[index] = self.store(serialized, id(parts[index]))
-                is_changed = True
-        keywords = dict(zip(kwargs, parts[1 + len(args) :], strict=True))
-        return (parts[0], tuple(parts[1 : 1 + len(args)]), keywords) if is_changed else None
+        self._arrays.append(array)
+        return self.store(serialize(array), array.flat[:: max(1, array.size // _SAMPLED_ITEMS)].tobytes())
 
 
-def _identities(memo: Any) -> list[int]:
-    return [
-        key
-        for key, (_, obj) in memo.copy().items()
-        if not isinstance(obj, _WITHOUT_IDENTITY) and obj is not _WORKERS_MAIN
-    ]
-
-
-class _WorkersMain:
-    def __reduce__(self) -> tuple[Any, ...]:
-        return main_globals, ()
-
-
-_WORKERS_MAIN = _WorkersMain()
-
-
-class _CallPickler(Pickler):
+class _CallPickler(sending.CodePickler):
     packing: _Packing
 
     def reducer_override(self, obj: Any) -> Any:
-        kind = type(obj)
-        if kind is np.ndarray and (copy := self.packing.take_out_array(obj)) is not None:
-            return copy.__reduce__()
-        is_code = kind is FunctionType or issubclass(kind, type)
-        if is_code and (definitions := self.packing.definitions) is not None and goes_by_value(obj):
-            definitions.append(obj)
-            return _task.definition, (len(definitions) - 1,)
+        if type(obj) is np.ndarray and (copy := self.packing.take_out_array(obj)) is not None:
+            return _task.open_parcel, (copy.parcel.frame, copy.parcel.refs)
+        if obj is self.packing:
+            return dict, (self.packing.bring_inside(self),)
         reduction = super().reducer_override(obj)
-        if kind is FunctionType and reduction is not NotImplemented and obj.__globals__ is main_globals():
-            make, args, state, _, _, set_state = reduction
-            return make, args, (set_state, state), None, None, _task.set_function_state
+        if reduction is not NotImplemented:
+            if reduction[0] is functions.make_function:
+                self.packing.functions.append(obj)
+            elif reduction[0] is classes.outline_class and reduction[1][1] is not None:  # it has a name
+                self.packing.classes[reduction[1][0]] = obj
         return reduction
+
+    def explain(self, obj: Any, error: Exception) -> str:
+        self.subjects = sending.subjects_of(*self.packing.call)
+        return super().explain(obj, error)
+
+
+def _is_small(value: Any) -> bool:
+    """Whether it is a short atom, or a short container of them."""
+    if type(value) in (list, tuple, dict) and len(value) <= _SMALL_ITEMS:
+        return all(map(is_short_atom, value if type(value) is not dict else (*value, *value.values())))
+    return is_short_atom(value)
+
+
+def is_short_atom(value: Any) -> bool:
+    return type(value) in ATOMS and (type(value) not in (str, bytes) or len(value) <= _SMALL_ITEMS)
+
+
+def _script_globals() -> dict[str, Any]:
+    return vars(sys.modules["__main__"])

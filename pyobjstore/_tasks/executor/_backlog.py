@@ -9,7 +9,6 @@ from __future__ import annotations
 import contextlib
 import os
 import pickle
-import select
 import threading
 import time
 from collections import Counter, OrderedDict
@@ -17,6 +16,7 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any
 
+from pyobjstore._tasks.executor import _epoll as epoll
 from pyobjstore._tasks.executor._arguments import Copy, PackedCall
 from pyobjstore._tasks.executor._queue import TaskQueue
 
@@ -24,11 +24,10 @@ Outcome = tuple["Task", bool, Any]  # whether it succeeded, and its result or ex
 
 # Later than this, it makes no difference which thread reads a reply.
 _WATCH_SECONDS = 0.01
-_EPOLLEXCLUSIVE = 1 << 28  # conda's builds of Python lack the name
 
 
 class Task(Future[Any]):
-    """Future knows nothing of its start, which only the ticket tells."""
+    """A worker starts it by taking its permit, and tells nobody. So `running` and `cancel` ask the queue."""
 
     number = 0  # in the queue
     is_withdrawn = False
@@ -65,7 +64,10 @@ class Task(Future[Any]):
         try:
             if self.backlog is not None:
                 timeout = self._watch(timeout)
-            return super().result(timeout)
+            result = super().result(timeout)
+            if self._exception is not None:
+                raise self._exception  # older Pythons miss one that is falsy
+            return result
         finally:
             del self  # as in Future: the traceback of its exception must not lead back to it
 
@@ -104,7 +106,7 @@ class Backlog:
         self._bytes = 0
         self._users: Counter[Copy] = Counter()
         self._watched: Task | None = None
-        self._has_lost_tickets = False
+        self._has_lost_permits = False
         self._is_closed = False
 
         with contextlib.ExitStack() as stack:
@@ -114,15 +116,16 @@ class Backlog:
                 return descriptor
 
             self.queue = stack.enter_context(contextlib.closing(TaskQueue(max_workers)))
-            self._watcher = stack.enter_context(select.epoll())
-            self.events = stack.enter_context(select.epoll())  # the manager's
+            self._watcher = stack.enter_context(contextlib.closing(epoll.Epoll()))
+            self.events = stack.enter_context(contextlib.closing(epoll.Epoll()))  # the manager's
             self._watcher_bell, self._bell = (owned(os.eventfd(0)) for _ in range(2))
             self._outlet = owned(os.dup(self.queue.fileno()))  # an exclusive entry cannot be modified
-            # Bells are never read: each ring is an edge. A reply wakes only the first of these that waits.
+            # Writing to a bell wakes its thread. It is edge-triggered, so nobody needs to read it empty.
+            # A reply is exclusive: it wakes the watcher if one is waiting, and otherwise the manager.
             for poller, bell in ((self._watcher, self._watcher_bell), (self.events, self._bell)):
-                poller.register(bell, select.EPOLLIN | select.EPOLLET)
-                poller.register(self.queue, select.EPOLLIN | _EPOLLEXCLUSIVE)
-            self.events.register(self._outlet, select.EPOLLONESHOT)
+                poller.register(bell, epoll.EPOLLIN | epoll.EPOLLET)
+                poller.register(self.queue, epoll.EPOLLIN | epoll.EPOLLEXCLUSIVE)
+            self.events.register(self._outlet, epoll.EPOLLONESHOT)
             self._opened = stack.pop_all()
 
     def __len__(self) -> int:
@@ -145,7 +148,7 @@ class Backlog:
             self._users.clear()
             for task in self.unfinished():
                 self._charge(task)
-            self._has_lost_tickets = True
+            self._has_lost_permits = True
             self._room.notify_all()
             self.wake_manager()
 
@@ -181,7 +184,7 @@ class Backlog:
         return task
 
     def _send(self, task: Task) -> bool:
-        """If this fails, the manager is woken when there is a ticket or space again."""
+        """If this fails, the manager is woken when there is a permit or space again."""
         if (number := self.queue.issue()) is None:
             return False
         assert task.call is not None
@@ -191,7 +194,7 @@ class Backlog:
             return True
         self._take_back(task)
         self.queue.retire(number)
-        self.events.modify(self._outlet, select.EPOLLOUT | select.EPOLLONESHOT)
+        self.events.modify(self._outlet, epoll.EPOLLOUT | epoll.EPOLLONESHOT)
         return False
 
     def _take_back(self, task: Task) -> bool:
@@ -205,7 +208,7 @@ class Backlog:
 
     def withdraw(self, task: Task) -> None:
         """Sets `is_withdrawn` unless it is too late. Repeating this finishes what was cut short."""
-        if os.getpid() != self.owner:  # the tickets are shared with the parent
+        if os.getpid() != self.owner:  # the permits are shared with the parent
             return
         with self._lock:
             if task in self._waiting or (task.number in self._sent and self.queue.claim(task.number)):
@@ -259,7 +262,7 @@ class Backlog:
                 return False
             self.finish(number)
             self.queue.read()
-            return not (self._sent or self._waiting or self.is_closing or self._has_lost_tickets)
+            return not (self._sent or self._waiting or self.is_closing or self._has_lost_permits)
 
     def interrupt_watch(self, task: Task) -> None:
         if task is self._watched:
@@ -276,8 +279,8 @@ class Backlog:
                 if (task := self.finish(number)) is not None:
                     task.is_withdrawn = not body  # skipped, because Ctrl-C cut its withdrawal short
                     outcomes.append((task, True, pickle.loads(body) if body else None))
-            if self._has_lost_tickets and not self._sent:
-                self._has_lost_tickets = not self.queue.recall_tickets()
+            if self._has_lost_permits and not self._sent:
+                self._has_lost_permits = not self.queue.recall_permits()
             while self._waiting and self._send(next(iter(self._waiting))):
                 self._waiting.popitem(last=False)
         return outcomes
@@ -291,16 +294,35 @@ class Backlog:
                 self._release(task)
             return task
 
-    def recover(self, seat: int) -> Task | None:
+    def recover(self, slot: int) -> Task | None:
         """The task that a dead worker was running, if any. All its replies must have been read."""
         with self._lock:
-            number = self.queue.last_read_at(seat)
+            number = self.queue.last_read_at(slot)
             if number not in self._sent or not self.queue.is_claimed(number):
-                # It may have taken a packet or another's wake-up with it. Send all anew, in the same order.
-                for task in reversed([task for task in list(self._sent.values()) if self._take_back(task)]):
-                    self._waiting[task] = None
-                    self._waiting.move_to_end(task, last=False)
+                self._send_anew()  # it may have taken a packet, or another's wake-up, with it
             return self.finish(number)
+
+    def unstarted(self) -> set[int]:
+        """The numbers of the tasks in the queue that no worker has started."""
+        with self._lock:
+            return {number for number in self._sent if not self.queue.is_claimed(number)}
+
+    def running_count(self) -> int:
+        with self._lock:
+            return len(self._sent) - len(self.unstarted())
+
+    def pass_over(self, numbers: set[int]) -> None:
+        """Lets others have these tasks, if a worker has read the packet of one and then stopped."""
+        with self._lock:
+            if not numbers.isdisjoint(map(self.queue.last_read_at, range(self._max_workers))):
+                self._send_anew()
+                self.wake_manager()
+
+    def _send_anew(self) -> None:
+        """Takes back all that have not started. They keep their order."""
+        for task in reversed([task for task in list(self._sent.values()) if self._take_back(task)]):
+            self._waiting[task] = None
+            self._waiting.move_to_end(task, last=False)
 
     def close(self) -> list[Task]:
         """Gives the tasks that will now never finish."""

@@ -5,19 +5,20 @@ from __future__ import annotations
 import concurrent.futures
 import functools
 import importlib.util
-import itertools
-import operator
 import sys
 import weakref
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future
+from multiprocessing.context import BaseContext
 from typing import Any, TypeVar
 
 from pyobjstore import Error, InvalidArgumentError, job_store
+from pyobjstore._system import checks
 from pyobjstore._tasks.executor import _task
-from pyobjstore._tasks.executor._arguments import Packer
-from pyobjstore._tasks.executor._definitions import SentFrames
+from pyobjstore._tasks.executor._arguments import PackedCall, Packer
+from pyobjstore._tasks.executor._chunks import ChunkMapper
 from pyobjstore._tasks.executor._manager import Manager
+from pyobjstore._tasks.for_multiprocessing import Lender
 from pyobjstore._tasks.workers import Launcher, default_threads
 from pyobjstore.limits import cpu_count, parse_size
 
@@ -35,6 +36,7 @@ class Executor(concurrent.futures.Executor):
     Args:
         max_workers: By default, the cores that this process may use.
         initializer: Called with `initargs` in each new worker.
+        mp_context: Its start method is the default for the workers' own children.
         max_tasks_per_child: Replace a worker after this many tasks.
         max_queued_bytes: `submit` waits while the arguments of unfinished tasks would exceed this, unless
             a worker has nothing to do. By default 1 GiB, or a quarter of the store if that is less.
@@ -48,6 +50,7 @@ class Executor(concurrent.futures.Executor):
         initializer: Callable[..., object] | None = None,
         initargs: Iterable[Any] = (),
         *,
+        mp_context: BaseContext | None = None,
         max_tasks_per_child: int | None = None,
         max_queued_bytes: int | str | None = None,
         threads_per_worker: int | None = None,
@@ -60,14 +63,28 @@ class Executor(concurrent.futures.Executor):
         if initializer is not None and not callable(initializer):
             raise TypeError("initializer must be a callable")
         modules = [_findable(name) for name in ([preload] if isinstance(preload, str) else preload)]
-        setup = modules, initializer or int, tuple(initargs)
-        first_call = Packer(lambda nbytes: None, SentFrames()).pack(_task.initialize, setup, {})
+        self._packer = Packer()
+        lender = Lender(may_fork=True)
+        setup = (
+            None
+            if initializer is None
+            else self._packer.pack_initializer(initializer, tuple(initargs), lender)
+        )
 
-        launcher = Launcher([_task.__name__, *modules], threads=threads)
+        launcher = Launcher(
+            [_task.__name__, *modules],
+            threads=threads,
+            start_method=None if mp_context is None else mp_context.get_start_method(),
+            is_forked=lender.needs_fork,
+        )
         max_bytes = functools.cache(lambda: _default_queued_bytes() if limit is None else limit)
-        frames = SentFrames()
-        self._manager = Manager(launcher, first_call, self._max_workers, max_tasks, max_bytes, frames.clear)
-        self._packer = Packer(self._manager.wait_for_room, frames, self._manager.body_bytes)
+        self._manager = Manager(
+            launcher, modules, setup, self._max_workers, max_tasks, max_bytes, self._packer
+        )
+        self._packer.wait_for_room, self._packer.body_bytes = (
+            self._manager.wait_for_room,
+            self._manager.body_bytes,
+        )
         weakref.finalize(self, self._manager.shut_down).atexit = False
 
     def submit(self, fn: Callable[..., T], /, *args: Any, **kwargs: Any) -> Future[T]:
@@ -76,11 +93,17 @@ class Executor(concurrent.futures.Executor):
         try:
             call = self._packer.pack(fn, args, kwargs)
         except Error as error:
-            # As in ProcessPoolExecutor, it is the future that reports an argument that cannot be sent.
-            failed: Future[T] = Future()
-            failed.set_exception(_without_frames(error))
-            return failed
+            return self._send(error)
         return self._manager.add(call)
+
+    def _send(self, call: PackedCall | Error) -> Future[Any]:
+        self._manager.check_open()
+        if isinstance(call, PackedCall):
+            return self._manager.add(call)
+        # As in ProcessPoolExecutor, it is the future that reports an argument that cannot be sent.
+        failed: Future[Any] = Future()
+        failed.set_exception(_without_frames(call))
+        return failed
 
     def map(
         self,
@@ -90,17 +113,19 @@ class Executor(concurrent.futures.Executor):
         chunksize: int = 1,
         **options: Any,
     ) -> Iterator[T]:
-        """Like the built-in `map`. Each worker is sent `chunksize` calls at a time."""
-        if _positive("chunksize", chunksize) == 1:
-            return super().map(fn, *iterables, timeout=timeout, **options)
-        chunks = _chunks(zip(*iterables, strict=False), chunksize)
-        results = super().map(_task.run_chunk, itertools.repeat(fn), chunks, timeout=timeout, **options)
-        return (result for chunk in results for result in chunk)
+        """Like the built-in `map`, with `fn` as it is now. A worker is sent `chunksize` calls at a time."""
+        size = checks.whole_number(chunksize, "chunksize", 1)
+        calls = zip(*iterables, strict=False)
+        return ChunkMapper(self._packer, self._send).results(fn, calls, size, timeout=timeout, **options)
 
     def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
         self._manager.shut_down(cancel=cancel_futures)
         if wait:
             self._manager.join()
+
+    def terminate_workers(self) -> None:
+        """Shut down without waiting: cancel the waiting tasks, and send each worker SIGTERM."""
+        self._manager.shut_down(cancel=True, terminate=True)
 
     def kill_workers(self) -> None:
         """Shut down now: cancel the waiting tasks, and fail the running ones with `WorkerDiedError`."""
@@ -118,11 +143,7 @@ class Executor(concurrent.futures.Executor):
 
 
 def _positive(name: str, value: int | None) -> int | None:
-    if value is None:
-        return None
-    if not hasattr(value, "__index__") or value < 1:
-        raise InvalidArgumentError(f"{name} must be a whole number greater than 0, not {value!r}")
-    return operator.index(value)
+    return None if value is None else checks.whole_number(value, name, 1)
 
 
 def _findable(module: str) -> str:
@@ -147,8 +168,3 @@ def _without_frames(error: BaseException) -> BaseException:
     while cause is not None:
         cause = cause.with_traceback(None).__cause__
     return error
-
-
-def _chunks(calls: Iterator[tuple[Any, ...]], size: int) -> Iterator[list[Any]]:
-    while chunk := list(itertools.islice(calls, size)):
-        yield chunk

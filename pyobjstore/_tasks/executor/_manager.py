@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import logging
 import os
-import select
 import sys
 import threading
 import time
@@ -16,7 +15,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from pyobjstore import WorkerDiedError
-from pyobjstore._tasks.executor import _task
+from pyobjstore._tasks.executor import _epoll, _task
 from pyobjstore._tasks.executor._arguments import PackedCall
 from pyobjstore._tasks.executor._backlog import Backlog, Outcome, Task
 from pyobjstore._tasks.workers import Launcher, Parcel, Worker
@@ -24,7 +23,7 @@ from pyobjstore._tasks.workers import Launcher, Parcel, Worker
 _log = logging.getLogger("pyobjstore._tasks.executor")
 _MAX_FAILED_STARTS = 3  # rounds of them, in a row
 _EXIT_SECONDS = 5.0
-_QUIET_SECONDS = 1.0
+_STALL_SECONDS = 0.5
 # While tasks are queued, outcomes are announced this often. Waking the caller for each one is slow.
 _ANNOUNCE_SECONDS = 0.001
 
@@ -32,7 +31,7 @@ _ANNOUNCE_SECONDS = 0.001
 @dataclass(eq=False)
 class _Member:
     worker: Worker
-    seat: int | None  # in the queue, until it retires
+    slot: int | None  # in the queue, until it retires
     is_ready: bool = False
 
 
@@ -40,27 +39,32 @@ class Manager:
     def __init__(
         self,
         launcher: Launcher,
-        initializer: PackedCall,
+        modules: list[str],
+        initializer: PackedCall | None,
         max_workers: int,
         max_tasks: int | None,
         max_bytes: Callable[[], int],
-        drop_caches: Callable[[], None],
+        keep: object,
     ) -> None:
-        self._drop_caches = drop_caches
-        self._initializer: PackedCall | None = initializer
+        """`keep` is needed until the last reply has been opened."""
+        self._keep = keep
+        self._modules = modules
+        self._initializer = initializer
         self._launcher = launcher
         self._max_workers = max_workers
         self._max_tasks = max_tasks
         self._backlog = Backlog(max_workers, max_bytes)
         self.body_bytes = self._backlog.queue.body_bytes
-        self._cancelling = self._killing = False
+        self._cancelling = self._terminating = self._killing = False
         self._broken: tuple[str, BaseException] | None = None
 
         self._members: dict[int, _Member] = {}
-        self._free_seats = list(range(max_workers))
+        self._free_slots = list(range(max_workers))
         self._outcomes: list[Outcome] = []
         self._announced_at = 0.0
         self._failed_starts = 0
+        self._unstarted: set[int] = set()  # tasks, at the last check for a stall
+        self._stall_check_at = 0.0
         self._finished = threading.Event()
         self._thread = threading.Thread(target=self._run, name="pyobjstore-executor", daemon=True)
         _managers.add(self)
@@ -82,7 +86,7 @@ class Manager:
             raise self._refusal()
         return task
 
-    def shut_down(self, *, cancel: bool = False, kill: bool = False) -> None:
+    def shut_down(self, *, cancel: bool = False, terminate: bool = False, kill: bool = False) -> None:
         if os.getpid() != self._backlog.owner:
             return
         try:
@@ -91,6 +95,7 @@ class Manager:
                 self._cancel_waiting()
         finally:
             self._cancelling |= cancel  # for any that are left
+            self._terminating |= terminate
             self._killing |= kill
             self._backlog.wake_manager()
 
@@ -128,42 +133,54 @@ class Manager:
             self._announce()
             self._stop_workers()
         finally:
-            self._initializer = None
-            self._drop_caches()
+            self._initializer = self._keep = None
             _managers.discard(self)
             self._finished.set()
 
     def _take_turn(self) -> bool:
         backlog = self._backlog
-        is_killing = self._killing  # it is set after _cancelling, so it is read before
+        is_terminating, is_killing = self._terminating, self._killing  # set after _cancelling, so read before
         if self._cancelling:
             self._cancelling = False
             self._cancel_waiting()
         self._outcomes += backlog.exchange()
         if is_killing or self._broken or (backlog.is_closing and not backlog):
             return False
-        while self._free_seats and backlog.workers < len(backlog):
+        if is_terminating:
+            self._terminating = False
+            for member in self._members.values():
+                member.worker.terminate()
+        while self._free_slots and backlog.workers < len(backlog):
             self._start_worker()
+        if time.monotonic() >= self._stall_check_at:
+            self._check_for_stall()
         if len(backlog) <= self._max_workers or time.monotonic() - self._announced_at >= _ANNOUNCE_SECONDS:
             self._announce()
-        events = backlog.events.poll(_ANNOUNCE_SECONDS if self._outcomes else _QUIET_SECONDS, 64)
-        if not (events or self._outcomes):
-            self._drop_caches()
+        events = backlog.events.poll(_ANNOUNCE_SECONDS if self._outcomes else _STALL_SECONDS, 64)
         for descriptor, _ in events:
             if descriptor in self._members:
                 self._receive(self._members[descriptor])
         return True
 
+    def _check_for_stall(self) -> None:
+        """A task that stays unstarted while a worker is idle means that the worker is stopped."""
+        unstarted = self._backlog.unstarted()
+        stalled, self._unstarted = unstarted & self._unstarted, unstarted
+        self._stall_check_at = time.monotonic() + _STALL_SECONDS
+        members = [member for member in self._members.values() if member.slot is not None]
+        if stalled and self._backlog.running_count() < sum(member.is_ready for member in members):
+            self._backlog.pass_over(stalled)
+            if self._free_slots and all(member.is_ready for member in members):
+                self._start_worker()
+
     def _start_worker(self) -> None:
-        assert self._initializer is not None
-        seat = self._free_seats.pop()
+        slot = self._free_slots.pop()
         self._backlog.workers += 1
-        worker = self._launcher.start(
-            _task.serve, self._initializer.body, self._max_workers, seat, self._max_tasks
-        )
+        setup = self._modules, self._initializer and self._initializer.body
+        worker = self._launcher.start(_task.serve, *setup, self._max_workers, slot, self._max_tasks)
         worker.send_descriptors(self._backlog.queue.descriptors)
-        self._members[worker.fileno()] = _Member(worker, seat)
-        self._backlog.events.register(worker, select.EPOLLIN)
+        self._members[worker.fileno()] = _Member(worker, slot)
+        self._backlog.events.register(worker, _epoll.EPOLLIN)
 
     def _receive(self, member: _Member) -> None:
         self._outcomes += self._backlog.exchange()  # what it sent earlier
@@ -176,12 +193,12 @@ class Manager:
             member.is_ready = True
             self._failed_starts = 0
         elif label == _task.RETIRED:
-            self._unseat(member)
+            self._free_slot(member)
         elif label == _task.FAILED_TO_START:
-            cause = _open(parcel)[1]
+            cause = open_reply(parcel)[1]
             self._broken = f"its preload or initializer raised {cause!r}", cause
         elif (task := self._backlog.finish(label)) is not None:
-            self._outcomes.append((task, *_open(parcel)))
+            self._outcomes.append((task, *open_reply(parcel)))
 
     def _announce(self) -> None:
         if self._outcomes:
@@ -199,17 +216,17 @@ class Manager:
             self._failed_starts += 1
             if self._failed_starts >= _MAX_FAILED_STARTS * self._max_workers:
                 self._broken = f"its workers keep dying before their first task ({error})", error
-        elif member.seat is not None:
+        elif member.slot is not None:
             self._outcomes += self._backlog.exchange()
-            if (task := self._backlog.recover(member.seat)) is not None:
+            if (task := self._backlog.recover(member.slot)) is not None:
                 self._outcomes.append((task, False, error))
-        self._unseat(member)
+        self._free_slot(member)
 
-    def _unseat(self, member: _Member) -> None:
-        if member.seat is not None:
-            self._free_seats.append(member.seat)
+    def _free_slot(self, member: _Member) -> None:
+        if member.slot is not None:
+            self._free_slots.append(member.slot)
             self._backlog.workers -= 1
-            member.seat = None
+            member.slot = None
 
     def _stop_workers(self) -> None:
         self._backlog.stop_adding()
@@ -237,7 +254,7 @@ class Manager:
         return error
 
 
-def _open(reply: Parcel) -> tuple[bool, Any]:
+def open_reply(reply: Parcel) -> tuple[bool, Any]:
     try:
         succeeded, value = reply.open()
         return succeeded, value if succeeded else value.exception()

@@ -2,9 +2,9 @@
 
 A packet is a task's number, in 8 bytes, and then a body. Shared memory settles who has which task:
 
-    a ticket for each task     A semaphore. Whoever takes it first, a worker or cancel(), decides whether
+    a permit for each task     A semaphore. Whoever takes it first, a worker or cancel(), decides whether
                                the task runs. It is reused, under a new number, once the packet is answered.
-    a seat for each worker     The number of the last packet that it read. The kernel writes it there as part
+    a slot for each worker     The number of the last packet that it read. The kernel writes it there as part
                                of the read, so a worker cannot die with a packet that nobody knows it has.
 """
 
@@ -23,7 +23,7 @@ import sys
 import termios
 import time
 
-from pyobjstore._tasks.workers import adopt_socket, socket_pair
+from pyobjstore._tasks.workers import adopt_socket, memory_file, socket_pair
 
 BODY_BYTES = 120 * 1024  # up to here, copies through a socket cost less than an object in the store
 _AHEAD = 256  # tasks beyond one for each worker
@@ -32,7 +32,6 @@ _PACKET_BYTES = _NUMBER_BYTES + BODY_BYTES
 _SOCKET_BYTES = 1 << 20  # if the kernel allows
 _RESERVED_BYTES = 32  # of a socket's buffer, which no packet may use
 _CELL_BYTES = 64  # a cache line, and more than a sem_t
-_MFD_CLOEXEC = 1
 _NO_WAIT = int(socket.MSG_DONTWAIT | socket.MSG_NOSIGNAL)
 _PEEK = _NO_WAIT | int(socket.MSG_PEEK)
 
@@ -52,47 +51,45 @@ def _largest_body(end: socket.socket) -> int:
 
 
 class _Cells:
-    """The shared memory: the tickets, and then the seats."""
+    """The shared memory: the permits, and then the slots."""
 
-    def __init__(self, descriptor: int, seats: int) -> None:
-        self._count = seats + _AHEAD
+    def __init__(self, descriptor: int, slots: int) -> None:
+        self._count = slots + _AHEAD
         self._memory = mmap.mmap(descriptor, 0)
-        self._tickets = [
+        self._permits = [
             ctypes.byref(ctypes.c_char.from_buffer(self._memory, index * _CELL_BYTES))
             for index in range(self._count)
         ]
 
     def claim(self, number: int) -> bool:
-        """Take a task's ticket, if nobody has."""
-        return not _try_wait(self._tickets[number % self._count])
+        """Take a task's permit, if nobody has."""
+        return not _try_wait(self._permits[number % self._count])
 
-    def _seat(self, seat: int) -> memoryview:
-        start = (self._count + seat) * _CELL_BYTES
+    def _slot(self, slot: int) -> memoryview:
+        start = (self._count + slot) * _CELL_BYTES
         return memoryview(self._memory)[start : start + _NUMBER_BYTES].cast("Q")
 
 
 class TaskQueue(_Cells):
     """The Executor's end. It never waits. One thread at a time may write, and one may read."""
 
-    def __init__(self, seats: int) -> None:
+    def __init__(self, slots: int) -> None:
         with contextlib.ExitStack() as stack:
             self._socket, far_end = map(stack.enter_context, socket_pair())
             for end in (self._socket, far_end):
                 end.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _SOCKET_BYTES)
-            # Not os.memfd_create, which conda's builds of Python lack.
-            if (memory := _libc.memfd_create(b"pyobjstore-executor", _MFD_CLOEXEC)) < 0:
-                raise _last_error()
+            memory = memory_file(b"pyobjstore-executor")
             stack.callback(os.close, memory)
-            os.ftruncate(memory, (2 * seats + _AHEAD) * _CELL_BYTES)
-            super().__init__(memory, seats)
+            os.ftruncate(memory, (2 * slots + _AHEAD) * _CELL_BYTES)
+            super().__init__(memory, slots)
             self._opened = stack.pop_all()
         self.descriptors = [far_end.fileno(), memory]  # for a WorkerEnd
         self._descriptor = self._socket.fileno()
         self.body_bytes = _largest_body(self._socket)
-        for ticket in self._tickets:
-            _libc.sem_init(ticket, 1, 0)
+        for permit in self._permits:
+            _libc.sem_init(permit, 1, 0)
         self._free = list(range(self._count))
-        self._bases = itertools.count(self._count, self._count)  # an unused seat holds 0
+        self._bases = itertools.count(self._count, self._count)  # an unused slot holds 0
         self._issued: set[int] = set()
         self._buffer = ctypes.create_string_buffer(_PACKET_BYTES)
         self._packet = memoryview(self._buffer).cast("B")
@@ -102,21 +99,21 @@ class TaskQueue(_Cells):
         return self._descriptor
 
     def issue(self) -> int | None:
-        """The number of a new ticket, or None if all are out."""
+        """The number of a new permit, or None if all are out."""
         if not self._free:
             return None
         number = next(self._bases) + self._free.pop()
         self._issued.add(number)
-        _post(self._tickets[number % self._count])
+        _post(self._permits[number % self._count])
         return number
 
     def retire(self, number: int) -> None:
-        """Reuse a claimed ticket whose packet no worker can still act on. Repeating this does nothing."""
+        """Reuse a claimed permit whose packet no worker can still act on. Repeating this does nothing."""
         if number in self._issued:
             self._issued.remove(number)
             self._free.append(number % self._count)
 
-    def recall_tickets(self) -> bool:
+    def recall_permits(self) -> bool:
         """Reuse those that an interrupt lost. No task may have one. False while packets are unread."""
         if any(fcntl.ioctl(self._descriptor, termios.TIOCOUTQ, bytes(4))):
             return False
@@ -128,11 +125,11 @@ class TaskQueue(_Cells):
 
     def is_claimed(self, number: int) -> bool:
         value = ctypes.c_int()
-        _libc.sem_getvalue(self._tickets[number % self._count], ctypes.byref(value))
+        _libc.sem_getvalue(self._permits[number % self._count], ctypes.byref(value))
         return not value.value
 
-    def last_read_at(self, seat: int) -> int:
-        return self._seat(seat)[0]
+    def last_read_at(self, slot: int) -> int:
+        return self._slot(slot)[0]
 
     def write(self, number: int, body: bytes) -> bool:
         """False if the socket is full."""
@@ -153,18 +150,18 @@ class TaskQueue(_Cells):
 
     def close(self) -> None:
         self._descriptor = -1
-        self._tickets.clear()
+        self._permits.clear()
         del self._memory
         self._opened.close()
 
 
 class WorkerEnd(_Cells):
-    def __init__(self, descriptors: list[int], seats: int, seat: int) -> None:
-        super().__init__(descriptors[1], seats)
+    def __init__(self, descriptors: list[int], slots: int, slot: int) -> None:
+        super().__init__(descriptors[1], slots)
         os.close(descriptors[1])
         self._socket = adopt_socket(descriptors[0])
         self.body_bytes = _largest_body(self._socket)
-        self._number = self._seat(seat)
+        self._number = self._slot(slot)
         self._number[0] = 0  # a read that had to fault this page in could be cut short by a kill
         self._body = memoryview(bytearray(BODY_BYTES))
         self._poller = select.poll()

@@ -1,8 +1,4 @@
-"""The worker's side of the Executor.
-
-Functions from the user's script arrive by value. They all get the worker's own __main__ as their globals,
-so that they see what the initializer set. Other globals are as they were when the task was submitted.
-"""
+"""The worker's side of the Executor. _arguments.py describes the bodies that it loads."""
 
 from __future__ import annotations
 
@@ -15,139 +11,167 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from pyobjstore import Ref, serialize
-from pyobjstore._codecs import script_classes
-from pyobjstore._tasks.executor import _plain
-from pyobjstore._tasks.executor._definitions import LoadedFrame, main_globals
+from pyobjstore import Ref
+from pyobjstore._codecs import plain, script
+from pyobjstore._codecs.by_name import look_up
+from pyobjstore._tasks import sending
 from pyobjstore._tasks.executor._queue import WorkerEnd
+from pyobjstore._tasks.for_multiprocessing import Lender
+from pyobjstore._tasks.sending import value_of
+from pyobjstore._tasks.share.function import load_now
+from pyobjstore._tasks.share.initializer import watching
 from pyobjstore._tasks.workers import Channel, Failure, Parcel
 
+Call = tuple[Any, tuple[Any, ...], dict[str, Any]]
+
 READY, FAILED_TO_START, RETIRED = -1, -2, -3  # labels of messages, besides the numbers of tasks
+ATOMS = frozenset({type(None), bool, int, float, str, bytes})
 _NOTHING = Parcel(b"", [])
 _IDLE_SECONDS = 0.02
-
-_initialized: set[str] = set()
-_loaded = LoadedFrame()
-_definitions: list[Any] = []  # of the call that is being loaded
-
-
-def definition(index: int) -> Any:
-    return _definitions[index]
-
-
-def set_function_state(function: Any, state: tuple[Callable[..., None], Any]) -> None:
-    set_state, (attributes, slots) = state
-    for name in _initialized.intersection(slots["__globals__"]):
-        del slots["__globals__"][name]
-    set_state(function, (attributes, slots))
+_COLLECTION_SHARE = 0.05  # of a worker's time, at most
 
 
 def open_parcel(frame: Any, refs: list[Ref[Any]]) -> Any:
     return Parcel(frame, refs).open()
 
 
-def initialize(modules: list[str], initializer: Callable[..., object], args: tuple[Any, ...]) -> None:
-    for name in modules:  # the launcher has tried, and kept any error to itself
-        importlib.import_module(name)
-    _run(initializer, args, {})
-
-
-def run_chunk(function: Callable[..., Any], chunk: list[tuple[Any, ...]]) -> list[Any]:
-    return [_run(function, args, {}) for args in chunk]
-
-
-def serve(channel: Channel, initializer: bytes, seats: int, seat: int, max_tasks: int | None) -> None:
+def serve(
+    channel: Channel,
+    modules: list[str],
+    initializer: bytes | None,
+    slots: int,
+    slot: int,
+    max_tasks: int | None,
+) -> None:
     """Run the initializer, and then tasks from the queue until it ends."""
-    queue = WorkerEnd(channel.receive_descriptors(), seats, seat)
-    namespace = main_globals()
-    built_in = set(namespace)
-    if isinstance(reply := _answer(initializer, queue.body_bytes), Parcel):  # it gives None, or fails
+    queue = WorkerEnd(channel.receive_descriptors(), slots, slot)
+    if isinstance(reply := _answer(_initialize, (modules, initializer)), Parcel):  # it gives None, or fails
         channel.send_parcel(reply, FAILED_TO_START)
         return
+    script.end_task()
     channel.send_parcel(_NOTHING, READY)
-    _initialized.update(namespace.keys() - built_in)
-    script_classes.adopt_all()
-    script_classes.end_task()
-    lasting = built_in | _initialized
     used_channel = False
-    idler = _Idler(queue)
     for _ in range(max_tasks or sys.maxsize):
-        body = idler.next_task()
+        reply = _answer(_run_task, (_collector.next_task(queue),))
         # A plain reply must not overtake one that is still in the channel.
-        reply = _answer(body, 0 if used_channel and channel.has_unread() else queue.body_bytes)
+        if type(reply) is bytes and (
+            len(reply) > queue.body_bytes or (used_channel and channel.has_unread())
+        ):
+            reply = _parcel_of(pickle.loads(reply))
         used_channel = isinstance(reply, Parcel)
         if isinstance(reply, Parcel):
             channel.send_parcel(reply, queue.number)
         else:
             queue.reply(reply)
         del reply
-        idler.has_garbage |= script_classes.end_task() or _loaded.may_hold_much()
-        for name in namespace.keys() - lasting:  # they may pin large objects
-            del namespace[name]
+        _collector.has_garbage |= script.end_task()
     channel.send_parcel(_NOTHING, RETIRED)
 
 
-class _Idler:
-    """Lets go of what earlier tasks left in the store, once no task has come for a moment."""
+def run_chunk(function_body: bytes, calls: list[Any]) -> list[Any]:
+    """Each of `calls` is a tuple of atoms, or a body without a function. Each runs as a task of its own.
 
-    def __init__(self, queue: WorkerEnd) -> None:
-        self._queue = queue
-        self._patience = _IDLE_SECONDS
-        self.has_garbage = False  # only a collection frees a class, and its attributes may be large
+    An outcome is an atom, a plain pickle in a tuple, or a Parcel as from `_answer`.
+    """
+    imported = _load(function_body)[0] if type(pickle.loads(function_body)) is tuple else None
 
-    def next_task(self) -> memoryview | None:
+    def run(call: Any) -> Any:
+        function = imported or _load(function_body)[0]
+        return function(*call) if type(call) is tuple else _run(function, *_load(call)[1:])
+
+    outcomes = []
+    for call in calls:
+        script.begin_task()
+        outcomes.append(_answer(run, (call,), _chunks_outcome))
+        _collector.has_garbage |= script.end_task()
+    return outcomes
+
+
+def _chunks_outcome(result: Any) -> Any:
+    if type(result) in ATOMS:
+        return result
+    reply = _reply_of(result)
+    return (reply,) if type(reply) is bytes else reply
+
+
+class _Collector:
+    """A task's functions and globals refer to each other, so only a collection frees the data among them."""
+
+    def __init__(self) -> None:
+        self.has_garbage = False
+        self._pause = _IDLE_SECONDS
+        self._due = 0.0
+
+    def next_task(self, queue: WorkerEnd) -> memoryview | None:
         if self.has_garbage:
-            if (body := self._queue.take(self._patience)) is not None:
+            if (left := self._due - time.monotonic()) > 0 and (body := queue.take(left)) is not None:
                 return body
             started = time.monotonic()
-            _loaded.forget()
             gc.collect()
-            self._patience = max(_IDLE_SECONDS, 20 * (time.monotonic() - started))
+            ended = time.monotonic()
+            self._due = ended + max(_IDLE_SECONDS, (ended - started) / _COLLECTION_SHARE)
             self.has_garbage = False
-        return self._queue.take()
+        return queue.take()
 
 
-def _answer(body: Any, plain_bytes: int) -> bytes | Parcel:
-    """A plain pickle of up to `plain_bytes`, or else a parcel of (True, result) or (False, Failure)."""
+_collector = _Collector()
+
+
+def _reply_of(result: Any) -> bytes | Parcel:
+    return plain.dumps(result) or _parcel_of(result)
+
+
+def _parcel_of(result: Any) -> Parcel:
+    return Parcel.of(sending.serialize_reply((True, result), result, Lender()))
+
+
+def _answer(
+    work: Callable[..., Any], args: tuple[Any, ...], capture: Callable[[Any], Any] = _reply_of
+) -> Any:
+    """A plain pickle of the result, or else a Parcel of (True, result) or (False, Failure)."""
     worker = os.getpid()
     try:
-        call = _load(body)
-        script_classes.begin_task()
-        result = _run(*call)
-        plain = _plain.dump_result(result) if plain_bytes else None
-        return plain if plain and len(plain) <= plain_bytes else Parcel.of(serialize((True, result)))
+        return capture(work(*args))
     except BaseException as error:
-        return Parcel.of(serialize((False, Failure(error))))
+        return Parcel.of(sending.serialize_reply((False, Failure(error)), error))
     finally:
         if os.getpid() != worker:  # a child that the task forked, and let return
             os._exit(0)
 
 
-def _load(body: Any) -> Any:
-    """A plain call, a spelled Parcel, or the token under which one of these is stored.
+def _initialize(modules: list[str], body: bytes | None) -> None:
+    for name in modules:  # the launcher has tried, and kept any error to itself
+        importlib.import_module(name)
+    if body is not None:
+        call = _load(body)
+        with watching(call[0]):
+            _run(*call)
+        script.keep_one_namespace()
 
-    The first two end with the frame of their definitions, or None. A plain call's is its function's.
-    """
+
+def _run_task(body: Any) -> Any:
+    script.begin_task()
+    return _run(*_load(body))
+
+
+def _load(body: Any) -> Call:
     call = pickle.loads(body)
+    if type(call) is tuple:
+        module, name, args, kwargs = call
+        return look_up(sys.modules.get(module) or importlib.import_module(module), name), args, kwargs
     if type(call) is str:
         return _load(Ref.from_token(call).get())
-    if call[-1] is None:
-        return call[:-1] if type(call) is tuple else Parcel.spelled(*call[:-1]).open()
-    definitions = _loaded.load(call[-1], _initialized)
-    if type(call) is tuple:
-        return definitions[0], *call[1:-1]
-    try:
-        _definitions[:] = definitions
-        return Parcel.spelled(*call[:-1]).open()
-    finally:
-        _definitions.clear()
+    frame, tokens, outside, keywords, class_keys = call
+    sending.kept_by_caller.update(class_keys)
+    parts, inside = script.load_task(Parcel.spelled(frame, tokens).open)
+    for index, part in (outside | inside).items():
+        parts[index] = part
+    end = len(parts) - len(keywords)
+    return parts[0], tuple(parts[1:end]), dict(zip(keywords, parts[end:], strict=True))
 
 
 def _run(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    load_now(function)
     if kwargs:
-        kwargs = {name: _value_of(value) for name, value in kwargs.items()}
-    return function(*map(_value_of, args), **kwargs)
-
-
-def _value_of(argument: Any) -> Any:
-    return argument.get() if isinstance(argument, Ref) else argument
+        kwargs = {name: value_of(value) for name, value in kwargs.items()}
+    return function(*map(value_of, args), **kwargs)

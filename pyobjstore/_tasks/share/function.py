@@ -5,14 +5,14 @@ from __future__ import annotations
 import contextlib
 import functools
 import inspect
-import sys
 from collections.abc import Callable, Coroutine, Generator, Iterator
 from typing import Any, Generic, TypeVar
 
 from pyobjstore import InvalidArgumentError, Ref, put
-from pyobjstore._codecs import script_classes
-from pyobjstore._tasks.share.capture import Captured, capture
-from pyobjstore._tasks.share.overlay import overlaid, replaced
+from pyobjstore._codecs import script
+from pyobjstore._tasks.sending import subjects_of, value_of
+from pyobjstore._tasks.share.capture import capture
+from pyobjstore._tasks.share.captured import Captured
 
 T = TypeVar("T")
 
@@ -20,7 +20,6 @@ _MAX_NAME_BYTES = 200
 # A signature takes longer to work out than so little takes to store, and is seldom asked for.
 _CHEAP_LOAD_BYTES = 64 * 1024
 _FUNCTION_ATTRIBUTES = ("__code__", "__defaults__", "__kwdefaults__", "__annotations__")
-_kept_for_ray: set[Ref[Any]] = set()
 
 
 def share(fn: Callable[..., T], /, *args: Any, **kwargs: Any) -> SharedFunction[T]:
@@ -32,8 +31,7 @@ def share(fn: Callable[..., T], /, *args: Any, **kwargs: Any) -> SharedFunction[
     if not callable(fn):
         raise InvalidArgumentError(f"share needs a function, not a {type(fn).__name__}. For data, use put.")
     target = functools.partial(fn, *args, **kwargs) if args or kwargs else fn
-    shared: SharedFunction[T] = SharedFunction(put(capture(target)), target)
-    return shared
+    return SharedFunction(put(capture(target, subjects_of(fn, args, kwargs))), target)
 
 
 class SharedFunction(Generic[T]):
@@ -50,66 +48,40 @@ class SharedFunction(Generic[T]):
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> T:
         loaded = self._load_once()
-        result: Any
-        if not loaded.variables:
+        if loaded.is_at_home():
+            return loaded.target(*args, **kwargs)  # type: ignore[no-any-return]
+        with loaded.running():
             result = loaded.target(*args, **kwargs)
-        elif isinstance(_unwrap(loaded.target), type) and not loaded.is_at_home():
-            result = loaded.settle()(*args, **kwargs)  # the instance needs the variables after this call
-        else:
-            with overlaid(self.ref, loaded.variables):
-                result = loaded.target(*args, **kwargs)
-            if inspect.isgenerator(result):
-                result = self._iterate(result, loaded)
-            elif inspect.iscoroutine(result):
-                result = self._await(result, loaded)
+        # Other functions may run between the steps of these, and install other values.
+        if loaded.variables and inspect.isgenerator(result):
+            result = _iterate(result, loaded)
+        elif loaded.variables and inspect.iscoroutine(result):
+            result = _await(result, loaded)
         return result  # type: ignore[no-any-return]
 
     def load(self) -> Callable[..., T]:
         """A fresh copy of the function or class itself, as a partial if arguments were bound.
 
-        Except in the process that shared it, the module globals that it captured are set for good.
+        Except in the process that shared it, this sets the module globals that it captured.
         """
-        target: Callable[..., T] = self._load().settle()
+        loaded = self._load()
+        loaded.install()
+        target: Callable[..., T] = loaded.target
         return target
 
     @contextlib.contextmanager
     def loaded_as_script(self) -> Iterator[Callable[..., T]]:
-        """For a trial's worker: `load`, with the script's definitions in __main__, where pickle looks.
-
-        What the block does to the script's classes does not reach the next one.
-        """
-        try:
-            loaded = self._load()
-            script_classes.begin_task()
-            main = sys.modules["__main__"]
-            with replaced({(main, name): value for name, value in loaded.definitions.items()}):
-                yield loaded.settle()
-        finally:
-            script_classes.end_task()
-
-    def _iterate(self, generator: Generator[Any, Any, Any], loaded: Captured) -> Generator[Any, Any, Any]:
-        step, argument = generator.send, None
-        while True:
-            try:
-                with overlaid(self.ref, loaded.variables):
-                    item = step(argument)
-            except StopIteration as end:
-                return end.value
-            try:
-                step, argument = generator.send, (yield item)
-            except BaseException as error:
-                step, argument = generator.throw, error
-
-    async def _await(self, coroutine: Coroutine[Any, Any, Any], loaded: Captured) -> Any:
-        return await _Awaitable(self._iterate(coroutine.__await__(), loaded))
+        """For a worker loop: `load`, with the script's definitions in __main__, where pickle looks."""
+        with script.borrowing_main():
+            loaded = script.load_task(self._load)
+            with loaded.running(insist=True):
+                yield loaded.target
 
     def _load(self) -> Captured:
         loaded: Captured = self.ref.get()
         if type(target := loaded.target) is functools.partial:
-            keywords = {name: _value_of(value) for name, value in target.keywords.items()}
-            return loaded._replace(
-                target=functools.partial(target.func, *map(_value_of, target.args), **keywords)
-            )
+            keywords = {name: value_of(value) for name, value in target.keywords.items()}
+            loaded.target = functools.partial(target.func, *map(value_of, target.args), **keywords)
         return loaded
 
     def _load_once(self) -> Captured:
@@ -134,8 +106,6 @@ class SharedFunction(Generic[T]):
         raise AttributeError(f"a shared function has no attribute {name!r}")
 
     def __reduce__(self) -> tuple[Any, ...]:
-        if "ray" in sys.modules and _ray_will_load_it_repeatedly():
-            _kept_for_ray.add(self.ref)
         return SharedFunction, (self.ref, self.__name__), vars(self) or None
 
     def __dask_tokenize__(self) -> tuple[str, Any]:
@@ -143,6 +113,12 @@ class SharedFunction(Generic[T]):
 
     def __repr__(self) -> str:
         return f"<shared function {self.__name__}>"
+
+
+def load_now(function: object) -> None:
+    """Makes a shared function's classes arrive before those of stored arguments, which may be older."""
+    if type(function) is SharedFunction:
+        function._load_once()
 
 
 class _Awaitable:
@@ -153,8 +129,22 @@ class _Awaitable:
         return self._steps
 
 
-def _value_of(argument: Any) -> Any:
-    return argument.get() if isinstance(argument, Ref) else argument
+def _iterate(generator: Generator[Any, Any, Any], loaded: Captured) -> Generator[Any, Any, Any]:
+    step, argument = generator.send, None
+    while True:
+        try:
+            with loaded.running():
+                item = step(argument)
+        except StopIteration as end:
+            return end.value
+        try:
+            step, argument = generator.send, (yield item)
+        except BaseException as error:
+            step, argument = generator.throw, error
+
+
+async def _await(coroutine: Coroutine[Any, Any, Any], loaded: Captured) -> Any:
+    return await _Awaitable(_iterate(coroutine.__await__(), loaded))
 
 
 def _unwrap(target: Any) -> Any:
@@ -184,19 +174,3 @@ def _describe(target: Any) -> dict[str, Any]:
         # With these, inspect tells frameworks to iterate over the result, or to await it.
         description.update(zip(_FUNCTION_ATTRIBUTES, (function.__code__, None, None, {}), strict=True))
     return description
-
-
-def _ray_will_load_it_repeatedly() -> bool:
-    """Whether Ray is pickling a trainable, remote function or `ray.put` value, as opposed to an argument.
-
-    A pickle keeps its object only until it is first loaded. Ray keeps these pickles for as long as its
-    job runs and loads them for every trial, so this process must keep the object as long.
-    """
-    callers = set()
-    frame = inspect.currentframe()
-    while frame is not None:
-        callers.add((frame.f_globals.get("__name__"), frame.f_code.co_name))
-        frame = frame.f_back
-    if ("ray._private.serialization", "serialize") in callers:
-        return ("ray._private.worker", "put_object") in callers
-    return ("ray.cloudpickle.cloudpickle", "dump") in callers

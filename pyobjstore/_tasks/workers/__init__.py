@@ -20,7 +20,7 @@ Example::
         selector.register(worker, selectors.EVENT_READ)    # readable: receive() will not wait
         reply = worker.receive()                           # or WorkerDiedError, after its last message
 
-Launcher(preload=(), threads=1, learn_imports=False)
+Launcher(preload=(), threads=1, learn_imports=False, ...)
     .start(target, *args, env=None, threads=None) -> Worker    returns at once, even during the preload
     .close()                                                   kills its workers and their descendants
 Worker
@@ -49,9 +49,10 @@ all their descendants, when the parent does. A launcher that was killed is repla
 """
 
 from pyobjstore._tasks.workers._channel import INLINE_BYTES, Channel, Parcel, adopt_socket, socket_pair
-from pyobjstore._tasks.workers._environment import default_threads, is_library, is_library_path, limit_threads
+from pyobjstore._tasks.workers._environment import default_threads, limit_threads, reseed
 from pyobjstore._tasks.workers._failure import Failure, RemoteTraceback
 from pyobjstore._tasks.workers._parent import Launcher, Worker
+from pyobjstore._tasks.workers._process import memory_file
 
 __all__ = [
     "INLINE_BYTES",
@@ -63,8 +64,8 @@ __all__ = [
     "Worker",
     "adopt_socket",
     "default_threads",
-    "is_library",
-    "is_library_path",
     "limit_threads",
+    "memory_file",
+    "reseed",
     "socket_pair",
 ]

@@ -42,6 +42,7 @@ def adopt_socket(descriptor: int) -> socket.socket:
     socket.setdefaulttimeout(None)  # or the socket would stop blocking, for all who share it
     end = socket.socket(fileno=descriptor)
     socket.setdefaulttimeout(timeout)
+    end.setblocking(True)  # gevent, in the parent, makes every socket non-blocking
     end.set_inheritable(False)
     return end
 

@@ -6,9 +6,7 @@ import contextlib
 import functools
 import importlib
 import os
-import site
 import sys
-import sysconfig
 import threading
 from collections.abc import Iterable
 from importlib.machinery import SourceFileLoader
@@ -16,7 +14,7 @@ from importlib.util import cache_from_source
 from types import CodeType
 from typing import Any
 
-import pyobjstore
+from pyobjstore._system.modules import is_library, is_library_path
 from pyobjstore.limits import cpu_count
 
 _THREAD_VARIABLES = (
@@ -60,38 +58,13 @@ def loaded_thread_pools(module_count: int) -> Any:
 
 
 def reseed() -> None:
-    """Forked workers would otherwise all draw the same numbers. `random` reseeds itself."""
+    """Gives the global random generators new seeds from the system."""
+    if "random" in sys.modules:
+        sys.modules["random"].seed()
     if "numpy.random" in sys.modules:
         sys.modules["numpy.random"].seed()
     if "torch" in sys.modules:
         sys.modules["torch"].default_generator.seed()
-
-
-@functools.cache
-def _library_folders() -> tuple[str, ...]:
-    folders = [sysconfig.get_path(name) for name in ("stdlib", "platstdlib", "purelib", "platlib")]
-    folders += [
-        *site.getsitepackages(),
-        site.getusersitepackages(),
-        os.path.dirname(pyobjstore.__file__),
-    ]
-    return tuple({os.path.join(form(folder), "") for folder in folders for form in (str, os.path.realpath)})
-
-
-def is_library(module: object) -> bool:
-    """Whether a module is built in or installed, as opposed to one of the user's own files."""
-    try:
-        namespace = object.__getattribute__(module, "__dict__")  # a lazy module would load on getattr
-    except AttributeError:
-        return True
-    path = namespace.get("__file__")
-    if not isinstance(path, str):
-        return namespace.get("__name__") not in ("__main__", "__mp_main__")
-    return is_library_path(path)
-
-
-def is_library_path(path: str) -> bool:
-    return path.startswith(_library_folders()) or "/site-packages/" in path or "/dist-packages/" in path
 
 
 def distrust_stale_bytecode() -> None:
@@ -105,7 +78,7 @@ def distrust_stale_bytecode() -> None:
                 return loader.source_to_code(loader.get_data(source), source)
         return cached_code(loader, name)
 
-    _library_folders()  # it imports, so it must not run inside an import
+    is_library_path(__file__)  # its first call imports, so that must not be inside an import
     SourceFileLoader.get_code = get_code  # type: ignore[assignment]
 
 

@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import builtins
 import contextlib
 import traceback
 from typing import Any
 
-from pyobjstore import serialize
+from pyobjstore._tasks.sending import serialize_reply
 from pyobjstore._tasks.workers._channel import Parcel
 from pyobjstore.errors import RemoteError
+
+_GROUP: Any = getattr(builtins, "BaseExceptionGroup", ())  # since Python 3.11
 
 
 class RemoteTraceback(Exception):
@@ -28,9 +31,13 @@ class Failure:
         self.text = "".join(traceback.format_exception(error))
         self.summary = "".join(traceback.format_exception_only(error)).strip()
         self._message = _message_of(error)
-        self._whole = _pack(error)
         self._class = _pack(type(error))
-        self._args = [(_pack(arg), _describe(arg)) for arg in error.args]
+        # A group is always rebuilt from its parts, so that each member gets the same care.
+        self._group = (
+            (error.message, list(map(Failure, error.exceptions))) if isinstance(error, _GROUP) else None
+        )
+        self._whole = None if self._group else _pack(error)
+        self._args = [] if self._group else [(_pack(arg), _describe(arg)) for arg in error.args]
         self._attributes = {name: _pack(value) for name, value in vars(error).items()}
 
     def exception(self) -> BaseException:
@@ -38,7 +45,8 @@ class Failure:
         error = _unpack(self._whole, None)
         # A class whose __init__ formats its message unpickles with that message formatted twice.
         if not isinstance(error, BaseException):
-            error = self._from_parts() or RemoteError(self.summary)
+            error = self._from_parts()
+            error = RemoteError(self.summary) if error is None else error
         elif _message_of(error) != self._message:
             rebuilt = self._from_parts()
             if rebuilt is not None and _message_of(rebuilt) == self._message:
@@ -51,8 +59,12 @@ class Failure:
         """Bypass __init__, whose signature need not match args, and leave out what cannot travel."""
         with contextlib.suppress(Exception):
             kind = _unpack(self._class, None)
-            error: BaseException = kind.__new__(kind)
-            error.args = tuple(_unpack(arg, description) for arg, description in self._args)
+            if self._group:
+                args = self._group[0], [member.exception() for member in self._group[1]]
+                error: BaseException = _GROUP.__new__(kind, *args)
+            else:
+                error = kind.__new__(kind)
+                error.args = tuple(_unpack(arg, description) for arg, description in self._args)
             vars(error).update({name: _unpack(value, None) for name, value in self._attributes.items()})
             str(error)
             return error
@@ -61,7 +73,7 @@ class Failure:
 
 def _pack(value: object) -> Parcel | None:
     try:
-        return Parcel.of(serialize(value))
+        return Parcel.of(serialize_reply(value, value))
     except Exception:
         return None
 

@@ -1,7 +1,8 @@
 """The launcher process, and the first and last steps of the workers that it forks.
 
-A request is a marshalled (modules, None) to preload, or (modules, (env, threads)) with two descriptors
-to start a worker: its channel, and a status socket. The launcher writes the worker's pid there, and its
+A request is a marshalled (modules, None) to preload, or (modules, (env, threads, number)) to start a worker.
+That comes with descriptors: its channel, a status socket, and the parent's resource tracker if it has one.
+The launcher writes the worker's pid to the status socket, and its
 exit code once it and its descendants are gone. When the parent closes that socket, the worker is killed.
 """
 
@@ -21,7 +22,10 @@ import threading
 import traceback
 from typing import NoReturn
 
-from pyobjstore._tasks.workers import _environment, _process
+from pyobjstore._codecs import for_cloudpickle
+from pyobjstore._tasks import for_multiprocessing
+from pyobjstore._tasks.for_multiprocessing import Parentage
+from pyobjstore._tasks.workers import _children, _environment, _process
 from pyobjstore._tasks.workers._channel import Channel, adopt_socket
 
 REQUEST_BYTES = 128 * 1024
@@ -30,15 +34,34 @@ _PARENT_CHECK_SECONDS = 0.25
 _STOP_SIGNALS = (signal.SIGTERM, signal.SIGHUP)
 
 
-def run_launcher(control: int, parent: int, threads: int, learn_imports: bool) -> NoReturn:
+def run_launcher(settings: int, control: int, threads: int, learn_imports: bool) -> NoReturn:
     _environment.distrust_stale_bytecode()
-    _Launcher(adopt_socket(control), parent, threads, learn_imports).run()
+    _Launcher(settings, adopt_socket(control), threads, learn_imports, must_fork=False).run()
+
+
+def run_forked_launcher(settings: int, control: int, threads: int, parents_end: socket.socket) -> NoReturn:
+    """In a fork of the user's process, for workers that need what only a fork inherits."""
+    os.setsid()
+    parents_end.close()
+    for_multiprocessing.forget_parents_exit_handlers()
+    for_cloudpickle.forget_classes()  # they arrive afresh, as in any worker
+    for number in signal.valid_signals():
+        if callable(signal.getsignal(number)):
+            signal.signal(number, signal.SIG_DFL)
+    _environment.limit_threads(threads)
+    _Launcher(settings, adopt_socket(control), threads, learn_imports=False, must_fork=True).run()
 
 
 class _Launcher:
-    def __init__(self, control: socket.socket, parent: int, threads: int, learn_imports: bool) -> None:
+    def __init__(
+        self, settings: int, control: socket.socket, threads: int, learn_imports: bool, must_fork: bool
+    ) -> None:
+        os.set_inheritable(settings, False)
+        _children.receive_scripts()
+        self._settings = settings
         self._control = control
-        self._parent = parent
+        self._parent = Parentage(*_process.read_parentage(settings)).pid
+        self._must_fork = must_fork
         self._threads = threads
         self._learn_imports = learn_imports
         self._statuses: dict[int, socket.socket] = {}
@@ -74,7 +97,7 @@ class _Launcher:
         self._stop()
 
     def _serve_request(self) -> None:
-        request, descriptors, _, _ = socket.recv_fds(self._control, REQUEST_BYTES, 2)
+        request, descriptors, _, _ = socket.recv_fds(self._control, REQUEST_BYTES, 3)
         if not request:
             self._stop()
         modules, settings = marshal.loads(request)
@@ -82,15 +105,22 @@ class _Launcher:
             before = _process.children()
             _environment.preload(modules)
             self._started_by_imports |= _process.children() - before
-            self._can_fork = _environment.is_safe_to_fork()
-        if len(descriptors) == 2:
-            with adopt_socket(descriptors[0]) as channel:
-                self._fork(channel, adopt_socket(descriptors[1]), *settings)
-        else:  # no room for both: the parent sees the worker end before it began
-            for descriptor in descriptors:
-                os.close(descriptor)
+            self._can_fork = self._must_fork or _environment.is_safe_to_fork()
+        if len(descriptors) >= 2:  # otherwise there was no room, and the parent sees the worker end at once
+            with adopt_socket(descriptors.pop(0)) as channel:
+                self._fork(channel, adopt_socket(descriptors.pop(0)), descriptors, *settings)
+        for descriptor in descriptors:
+            os.close(descriptor)
 
-    def _fork(self, channel: socket.socket, status: socket.socket, env: dict[str, str], threads: int) -> None:
+    def _fork(
+        self,
+        channel: socket.socket,
+        status: socket.socket,
+        tracker: list[int],
+        env: dict[str, str],
+        threads: int,
+        number: int,
+    ) -> None:
         if threads != self._threads:
             _environment.preload(["threadpoolctl"])
             _environment.loaded_thread_pools(len(sys.modules))
@@ -107,7 +137,8 @@ class _Launcher:
         if pid == 0:
             try:
                 status.close()
-                self._become_worker(launcher, channel, env, threads)
+                self._leave_launcher(launcher, env, threads)
+                self._run_worker(channel.detach(), number, tracker)
             except BaseException:
                 traceback.print_exc()
             finally:
@@ -120,9 +151,7 @@ class _Launcher:
             status.close()
         signal.pthread_sigmask(signal.SIG_UNBLOCK, _STOP_SIGNALS)
 
-    def _become_worker(
-        self, launcher: int, channel: socket.socket, env: dict[str, str], threads: int
-    ) -> None:
+    def _leave_launcher(self, launcher: int, env: dict[str, str], threads: int) -> None:
         signal.set_wakeup_fd(-1)
         for number in (*_STOP_SIGNALS, signal.SIGCHLD):
             signal.signal(number, signal.SIG_DFL)
@@ -137,11 +166,15 @@ class _Launcher:
         if threads != self._threads:
             _environment.limit_threads(threads)
         os.environ.update(env)
-        if not self._can_fork:
-            channel.set_inheritable(True)
-            os.execv(sys.executable, _process.interpreter_command("run_worker", channel.fileno(), False))
-        _environment.reseed()
-        run_worker(channel.detach(), self._learn_imports)
+
+    def _run_worker(self, channel: int, number: int, tracker: list[int]) -> None:
+        if self._can_fork:
+            _environment.reseed()
+            run_worker(self._settings, channel, number, tracker, self._learn_imports)
+        for descriptor in (self._settings, channel, *tracker):
+            os.set_inheritable(descriptor, True)
+        command = _process.interpreter_command("run_worker", self._settings, channel, number, tracker, False)
+        os.execv(sys.executable, command)
 
     def _reap(self) -> None:
         ended: list[tuple[socket.socket, int]] = []
@@ -167,7 +200,12 @@ class _Launcher:
         os._exit(0)
 
 
-def run_worker(descriptor: int, learn_imports: bool) -> NoReturn:
+def run_worker(
+    settings: int, descriptor: int, number: int, tracker: list[int], learn_imports: bool
+) -> NoReturn:
+    for_multiprocessing.become_child(Parentage(*_process.read_parentage(settings)), number, tracker)
+    os.close(settings)
+    _children.receive_scripts()
     signal.signal(signal.SIGINT, _do_nothing)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(line_buffering=True)  # a worker that is killed loses no finished line

@@ -4,18 +4,21 @@ from __future__ import annotations
 
 import contextlib
 import marshal
+import multiprocessing
 import os
 import signal
 import socket
 import subprocess
+import sys
 import weakref
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 from pyobjstore import InvalidArgumentError, WorkerDiedError, serialize
+from pyobjstore._tasks import for_multiprocessing
 from pyobjstore._tasks.workers._channel import Link, Parcel, is_readable, socket_pair
 from pyobjstore._tasks.workers._environment import thread_variables
-from pyobjstore._tasks.workers._process import describe_exit, interpreter_command
+from pyobjstore._tasks.workers._process import describe_exit, interpreter_command, write_settings
 
 _MODULES_PER_REQUEST = 500
 _MAX_SETTINGS_BYTES = 64 * 1024
@@ -85,6 +88,12 @@ class Worker:
                     raise self._death() from None
         return label, parcel
 
+    def terminate(self) -> None:
+        """Send SIGTERM, if it is running."""
+        if self._await_news(1, 0) and self.pid is not None and self.exitcode is None:
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(self.pid, signal.SIGTERM)
+
     def dismiss(self) -> None:
         """Ask the worker to exit: its next receive() raises EOFError."""
         with contextlib.suppress(OSError):
@@ -144,10 +153,26 @@ class Launcher:
     `preload` once for all workers. With `learn_imports`, it also imports the installed libraries that
     earlier workers turned out to need. If an import starts a thread or a GPU, workers are started as
     fresh interpreters instead. `threads` is the workers' default limit for BLAS and OpenMP.
+
+    Workers are children of multiprocessing, with `argv` (by default this process's) and `start_method` for
+    their own children. With `is_forked`, the launcher is a fork of this process rather than a clean one.
     """
 
-    def __init__(self, preload: Iterable[str] = (), *, threads: int = 1, learn_imports: bool = False) -> None:
+    def __init__(
+        self,
+        preload: Iterable[str] = (),
+        *,
+        threads: int = 1,
+        learn_imports: bool = False,
+        argv: Sequence[str] | None = None,
+        start_method: str | None = None,
+        is_forked: bool = False,
+    ) -> None:
         self._modules = list(dict.fromkeys(preload))
+        parentage = for_multiprocessing.Parentage.of_this_process(start_method)
+        self._settings = write_settings(sys.argv if argv is None else argv, parentage)
+        self._close_settings = weakref.finalize(self, os.close, self._settings)
+        self._is_forked = is_forked
         self._threads = threads
         self._learn_imports = learn_imports
         self._environment = {**os.environ, **thread_variables(threads)}
@@ -159,7 +184,7 @@ class Launcher:
 
     @property
     def pid(self) -> int:
-        return self._process.pid
+        return int(self._process.pid)
 
     def start(
         self,
@@ -171,7 +196,8 @@ class Launcher:
         """Start a worker that calls target(channel, *args) and then exits. `env` adds to its environment."""
         if self._closed:
             raise InvalidArgumentError("This Launcher is closed: make a new one to start workers.")
-        request = marshal.dumps(((), (dict(env or {}), threads or self._threads)))
+        settings = dict(env or {}), threads or self._threads, for_multiprocessing.next_child_number()
+        request = marshal.dumps(((), settings))
         if len(request) > _MAX_SETTINGS_BYTES:
             raise InvalidArgumentError("A worker's env is limited to 64 KiB: pass large values as arguments.")
         first_message = Parcel.of(serialize((target, args)))
@@ -184,6 +210,7 @@ class Launcher:
         """Kill the launcher, its workers and their descendants, and wait until they are gone."""
         self._closed = True
         self._finalizer()
+        self._close_settings()
         for worker in list(self._workers):
             worker.kill()
 
@@ -196,14 +223,22 @@ class Launcher:
     def _spawn(self) -> None:
         self._control, theirs = socket_pair()
         with theirs:
-            settings = (theirs.fileno(), os.getpid(), self._threads, self._learn_imports)
-            self._process = subprocess.Popen(
-                interpreter_command("run_launcher", *settings),
-                stdin=subprocess.DEVNULL,
-                env=self._environment,
-                pass_fds=[theirs.fileno()],
-                start_new_session=True,
-            )
+            common = self._settings, theirs.fileno(), self._threads
+            self._process: Any
+            if self._is_forked:
+                from pyobjstore._tasks.workers._launcher import run_forked_launcher
+
+                fork = multiprocessing.get_context("fork")
+                self._process = fork.Process(target=run_forked_launcher, args=(*common, self._control))
+                self._process.start()
+            else:
+                self._process = subprocess.Popen(
+                    interpreter_command("run_launcher", *common, self._learn_imports),
+                    stdin=subprocess.DEVNULL,
+                    env=self._environment,
+                    pass_fds=common[:2],
+                    start_new_session=True,
+                )
         self._modules_sent = 0
         self._finalizer = weakref.finalize(self, _end_launcher, self._process, self._control, os.getpid())
 
@@ -229,6 +264,7 @@ class Launcher:
                 near, far = socket_pair()
                 kept.append(ours.enter_context(near))
                 given.append(theirs.enter_context(far).fileno())
+            given += for_multiprocessing.tracker_descriptors()
             if not self._send(request, given):
                 self._finalizer()
                 self._spawn()
@@ -237,13 +273,13 @@ class Launcher:
         return Worker(kept[0], kept[1], self._modules)
 
 
-def _end_launcher(process: subprocess.Popen[bytes], control: socket.socket, owner: int) -> None:
+def _end_launcher(process: Any, control: socket.socket, owner: int) -> None:
     control.close()
     if os.getpid() != owner:
         return
+    wait = process.wait if isinstance(process, subprocess.Popen) else process.join
     process.terminate()
-    try:
-        process.wait(_KILL_WAIT_SECONDS)
-    except subprocess.TimeoutExpired:
-        process.kill()
-        process.wait()
+    with contextlib.suppress(subprocess.TimeoutExpired):
+        wait(_KILL_WAIT_SECONDS)
+    process.kill()
+    wait()

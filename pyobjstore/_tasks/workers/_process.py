@@ -4,15 +4,18 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
+import marshal
 import os
 import signal
 import subprocess
 import sys
 import time
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
+from typing import Any
 
 import pyobjstore
 
+_MFD_CLOEXEC = 1
 _PR_SET_PDEATHSIG = 1
 _PR_SET_CHILD_SUBREAPER = 36
 # Between SIGTERM and SIGKILL. The resource trackers of multiprocessing and joblib ignore SIGTERM, and
@@ -20,18 +23,39 @@ _PR_SET_CHILD_SUBREAPER = 36
 _GRACE_SECONDS = 0.5
 _GIVE_UP_SECONDS = 5.0
 
-_prctl = ctypes.CDLL(None).prctl
+_libc = ctypes.CDLL(None, use_errno=True)
+_prctl = _libc.prctl
 _prctl.argtypes = [ctypes.c_int, *[ctypes.c_ulong] * 4]
 
 
-def interpreter_command(entry_point: str, *args: object) -> list[str]:
-    """A command that calls a function of _launcher.py, with this process's flags, path and argv."""
-    paths = [path for path in sys.path if isinstance(path, str)]
+def memory_file(name: bytes) -> int:
+    # Not os.memfd_create, which conda's builds of Python lack.
+    if (descriptor := _libc.memfd_create(name, _MFD_CLOEXEC)) < 0:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    return int(descriptor)
+
+
+def write_settings(argv: Sequence[str], parentage: tuple[Any, ...]) -> int:
+    """A file for new interpreters. A command line is too short for sys.path, and too public for a key."""
     # This package may have been found by a path that has since been removed, or from another cwd.
     home = os.path.dirname(os.path.dirname(os.path.abspath(pyobjstore.__file__)))
+    paths = [str.__str__(path) for path in sys.path if isinstance(path, str)]
+    descriptor = memory_file(b"pyobjstore-settings")
+    with open(descriptor, "wb", closefd=False) as file:
+        file.write(marshal.dumps(([*paths, home], list(map(str, argv)), tuple(parentage))))
+    return descriptor
+
+
+def read_parentage(settings: int) -> Any:
+    return marshal.loads(os.pread(settings, os.fstat(settings).st_size, 0))[2]
+
+
+def interpreter_command(entry_point: str, settings: int, *args: object) -> list[str]:
+    """A command that calls a function of _launcher.py, with this process's flags and the settings' path."""
+    read = f"posix.pread({settings}, {os.fstat(settings).st_size}, 0)"
     code = (
-        f"import sys; sys.path[:] = {[*paths, home]!a}; sys.argv[:] = {list(sys.argv[:1])!a}; "
-        f"from pyobjstore._tasks.workers._launcher import {entry_point}; {entry_point}(*{args!a})"
+        f"import marshal, posix, sys; sys.path[:], sys.argv[:], _ = marshal.loads({read}); "
+        f"from pyobjstore._tasks.workers._launcher import {entry_point} as run; run(*{(settings, *args)!a})"
     )
     flags: list[str] = subprocess._args_from_interpreter_flags()  # type: ignore[attr-defined]
     return [sys.executable, *(flag for flag in flags if flag != "-i"), "-c", code]

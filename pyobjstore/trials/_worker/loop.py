@@ -13,6 +13,8 @@ import traceback
 from typing import Any
 
 from pyobjstore import Ref, SharedFunction
+from pyobjstore._codecs import script
+from pyobjstore._tasks.workers import reseed
 from pyobjstore.trials._configs import unpack
 from pyobjstore.trials._folder.layout import OUTPUT
 from pyobjstore.trials._messages import Begun, Channel, Ended, Loaded, Output, Ready, Recipe, Start
@@ -68,6 +70,9 @@ def _attempt(start: Start, send: Any, channel: Channel, loaded: contextlib.ExitS
     session = result = failure = None
     older_threads = set(threading.enumerate()) - {threading.current_thread()}
     try:
+        script.begin_task()
+        loaded.callback(script.end_task)
+        loaded.enter_context(script.reading_records())
         recipe: Recipe = start.recipe.get()
         trainable, params = loaded.enter_context(recipe.bundle.loaded_as_script())()
         if isinstance(trainable, SharedFunction):
@@ -77,6 +82,7 @@ def _attempt(start: Start, send: Any, channel: Channel, loaded: contextlib.ExitS
         config.update({key: value.get() for key, value in config.items() if isinstance(value, Ref)})
         if recipe.time_limit is not None:
             send(Loaded())
+        reseed()  # an earlier trial's seed would give this one the same numbers as its neighbours
         session = Session(start, recipe, send, channel.receive, older_threads)
         with activate(session), contextlib.suppress(StopTrial):
             if inspect.isclass(trainable):

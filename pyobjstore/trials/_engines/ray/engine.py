@@ -321,4 +321,4 @@ def _plan_seats(request: Amounts, tls: Any) -> Plan:
     if tls and (authority := os.environ.get("PYOBJSTORE_TLS_CA")):
         variables["PYOBJSTORE_TLS_CA"] = os.path.abspath(authority)
     files = None if tls is None else tuple(map(os.path.abspath, tls))
-    return Plan(thread_count(request), "gpu" in request, files, variables, list(sys.path))
+    return Plan(thread_count(request), "gpu" in request, files, variables, list(sys.path), list(sys.argv))

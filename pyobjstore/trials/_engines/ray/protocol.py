@@ -25,6 +25,7 @@ class Plan(NamedTuple):
     tls: tuple[str, str] | None
     variables: dict[str, str]  # the driver's settings for transfers, which a node's own override
     path: list[str]  # the driver's, for nodes that share its files
+    argv: list[str]
 
 
 class Launch(NamedTuple):

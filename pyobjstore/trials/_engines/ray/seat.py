@@ -45,7 +45,7 @@ class Seat:
         for name, value in plan.variables.items():
             os.environ.setdefault(name, value)
         self._plan = plan
-        self._launcher = Launcher([loop.__name__], threads=plan.threads, learn_imports=True)
+        self._launcher = Launcher([loop.__name__], threads=plan.threads, learn_imports=True, argv=plan.argv)
         self._server: Server | None = None
         self._worker: Worker | None = None
         self._worker_number = 0

@@ -1,0 +1,79 @@
+"""The picklers of what passes between a program and the code that it runs elsewhere."""
+
+from __future__ import annotations
+
+from types import FunctionType
+from typing import TYPE_CHECKING, Any
+
+from pyobjstore import Pickler, Ref, Serialized, serialize
+from pyobjstore._codecs import culprit, for_cloudpickle, singletons
+
+if TYPE_CHECKING:
+    from pyobjstore._tasks.for_multiprocessing import Lender
+
+kept_by_caller: set[str] = set()
+"""In a worker, the keys of the classes that its caller has, so that a reply need not carry them back."""
+
+
+class CodePickler(Pickler):
+    """Unlike stored data, this keeps the identity of every sentinel, and may hold what a Lender serves."""
+
+    lender: Lender | None = None
+    subjects: dict[str, Any]  # the parts of the value, each under the words that an error calls it by
+
+    def __init__(self, *args: Any) -> None:
+        super().__init__(*args)
+        self._is_lent: dict[type, bool] = {}
+
+    def reducer_override(self, obj: Any) -> Any:
+        kind = type(obj)
+        if kind is FunctionType or kind is type:
+            return super().reducer_override(obj)
+        if self.lender is not None:
+            if kind not in self._is_lent:
+                self._is_lent[kind] = self.lender.serves(kind)
+            if self._is_lent[kind]:
+                self.latest = obj
+                return self.lender.reduce(obj)
+        reduction = super().reducer_override(obj)
+        is_sentinel = reduction is NotImplemented and singletons.is_sentinel(self.builder, obj)
+        return singletons.reduce_sentinel(self.builder, obj) if is_sentinel else reduction
+
+    def explain(self, obj: Any, error: Exception) -> str:
+        path = culprit.path_to(self.latest, self.subjects) or " or ".join(self.subjects)
+        return (
+            f"cannot send {path}: {type(error).__name__}: {error}. Make that object inside the function, or "
+            "describe its type with pyobjstore.register_type"
+        )
+
+
+def subjects_of(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+    name = str(getattr(function, "__name__", None) or f"the {type(function).__name__}")
+    arguments = culprit.named_arguments(args, kwargs)
+    return {name: function} | {f"{words} of {name}": value for words, value in arguments.items()}
+
+
+def value_of(argument: Any) -> Any:
+    """A Ref that is itself an argument arrives as its value."""
+    return argument.get() if isinstance(argument, Ref) else argument
+
+
+class _ReplyPickler(CodePickler):
+    def reducer_override(self, obj: Any) -> Any:
+        if isinstance(obj, type) and (key := for_cloudpickle.known_key(obj)) in kept_by_caller:
+            return for_cloudpickle.class_with, (key,)
+        return super().reducer_override(obj)
+
+
+def serialize_reply(value: Any, subject: Any, lender: Lender | None = None) -> Serialized:
+    """`subject` is the result within `value`."""
+
+    def make_pickler(*args: Any) -> Pickler:
+        pickler = _ReplyPickler(*args)
+        pickler.lender, pickler.subjects = lender, {"the result": subject}
+        return pickler
+
+    serialized = serialize(value, pickler=make_pickler)
+    for loan in lender.loans if lender else ():
+        loan.last_until_borrowed(lender and lender.kept)
+    return serialized

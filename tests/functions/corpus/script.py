@@ -1,0 +1,349 @@
+"""A script of everyday Python. `script.py ROUTE SEED` prints what each case gives by that route, as JSON.
+
+A case is a function of a number, with any further arguments in its `extras`. It changes no global for good,
+so its result depends on nothing but its arguments.
+"""
+
+import abc
+import collections
+import contextlib
+import dataclasses
+import datetime
+import enum
+import functools
+import multiprocessing
+import os
+import pickle
+import random
+import sys
+import typing
+import xml.dom.minidom
+from random import randint
+
+import numpy as np
+import project
+import pyarrow as pa
+from numpy.random import permutation
+from project import MISSING
+from routes import CASES, case, main
+
+SCALE = 3
+UNSET = object()
+UserId = typing.NewType("UserId", int)
+P = typing.ParamSpec("P")
+T = typing.TypeVar("T")
+
+
+@case()
+def seeds_are_obeyed(n):
+    random.seed(n)
+    np.random.seed(n)
+    return randint(0, 10**9), permutation(9).tolist()
+
+
+@case(lambda: [random.random, np.random.rand, project.Sampler()], beyond_standard=True)
+def generators_in_arguments_are_the_processs_own(n, draw, draw_array, sampler):
+    random.seed(n)
+    np.random.seed(n)
+    return draw(), draw_array(), sampler.draw()
+
+
+@case(lambda: [pa.table({"x": range(50)}).to_reader(7), iter([1, 2, 3])], beyond_standard=True)
+def streams_and_iterators_arrive_whole(n, stream, iterator):
+    table = stream.read_all() if hasattr(stream, "read_all") else stream
+    return table.num_rows + n, list(iterator)
+
+
+@case(lambda: [UNSET, MISSING])
+def sentinels_keep_their_identity(n, unset, missing, default=UNSET):
+    return default is UNSET, project.is_missing(MISSING), NOTHING is Box.empty, n
+
+
+class Nothing:
+    def __reduce__(self):
+        return "NOTHING"
+
+
+NOTHING = Nothing()
+
+
+@dataclasses.dataclass(frozen=True, slots=True)
+class Point:
+    x: int
+    y: int = 0
+    tags: tuple = dataclasses.field(default_factory=tuple, compare=False)
+
+    def label(self):
+        return LABELS.get(self, "none")
+
+
+LABELS = {Point(0): "origin"}
+
+
+class Box(typing.Generic[T]):
+    __slots__ = ("__hidden", "item")
+    empty = NOTHING
+
+    def __init__(self, item):
+        self.item = self.__hidden = item
+
+    def hidden(self):
+        return self.__hidden
+
+
+@case(lambda: [Point(0), Box(2)])
+def slots_and_fields(n, point, box):
+    fields = [(each.name, each.default is dataclasses.MISSING) for each in dataclasses.fields(point)]
+    moved = dataclasses.replace(point, x=n)
+    return fields, point.label(), dataclasses.astuple(moved), hasattr(box, "__dict__"), box.hidden()
+
+
+class Size(enum.Enum):
+    SMALL = TINY = (64, 2)
+    LARGE = (512, 8)
+
+    def __init__(self, width, depth):
+        self.width, self.depth = width, depth
+
+    @property
+    def area(self):
+        return self.width * self.depth * SCALE
+
+
+class Code(int, enum.Enum):
+    def __new__(cls, number, text):
+        member = int.__new__(cls, number)
+        member._value_, member.text = number, text
+        return member
+
+    OK = 200, "fine"
+
+    @classmethod
+    def _missing_(cls, value):
+        return cls.OK
+
+
+class Name(str, enum.Enum):
+    ADAM = "adam"
+
+
+class Day(datetime.date, enum.Enum):
+    FIRST = 2020, 1, 1
+
+
+class Shape(tuple, enum.Enum):
+    SQUARE = 2, 2
+
+
+class Mode(enum.Flag):
+    READ = enum.auto()
+    WRITE = enum.auto()
+    BOTH = READ | WRITE
+
+
+class Bits(enum.IntFlag):
+    A, B, C = 1, 2, 4
+
+
+@case(lambda: [Size.TINY, Mode.BOTH, Bits.A | Bits.C])
+def enums(n, size, mode, bits):
+    sizes = size is Size.SMALL is Size((64, 2)), size.area, list(Size.__members__), len(Size)
+    flags = Mode.READ in mode, ~Mode.READ is Mode.WRITE, bits == 5, (bits & Bits.C).name
+    return sizes, flags, Code(n).text, Code.OK + 1, Name.ADAM.upper(), Day.FIRST.year, list(Shape.SQUARE)
+
+
+class Plugin(abc.ABC):
+    known: typing.ClassVar = []
+
+    def __init_subclass__(cls, *, label):
+        cls.label = label
+        Plugin.known.append(label)
+
+    @abc.abstractmethod
+    def read(self): ...
+
+
+class Csv(Plugin, label="csv"):
+    def read(self):
+        return super().read() or self.label
+
+
+class Counting(type):
+    made = 0
+
+    def __new__(cls, name, bases, body, *, unit):
+        Counting.made += 1
+        return super().__new__(cls, name, bases, body | {"unit": unit + body["suffix"]})
+
+
+class Metres(metaclass=Counting, unit="m"):
+    suffix = "!"
+
+
+class Json(project.Format, extension="json"):
+    pass
+
+
+class Layer(project.Registered):
+    name = "layer"
+
+
+@case(lambda: [Csv()])
+def class_keywords_and_hooks(n, plugin):
+    hooks = Plugin.known, Counting.made, project.REGISTERED["layer"] is Layer
+    return plugin.read(), hooks, Metres.unit, Json.extension, sorted(Plugin.__abstractmethods__), n
+
+
+class Pair(typing.NamedTuple):
+    left: "Point"
+    right: int = 2
+
+
+class Options(typing.TypedDict, total=False):
+    rate: float
+
+
+@typing.runtime_checkable
+class Readable(typing.Protocol):
+    def read(self): ...
+
+
+class Outer:
+    class Inner(collections.namedtuple("Inner", "a")):
+        pass
+
+
+def annotated(user: UserId, call: typing.Callable[P, T], size: "Size", *args: P.args) -> Box[T]: ...
+
+
+@case(lambda: [Pair(Point(1)), Outer.Inner(4)])
+def annotations(n, pair, inner):
+    hints = typing.get_type_hints(annotated)
+    types = hints["user"] is UserId, hints["size"].__name__, typing.get_type_hints(Pair)["left"].__name__
+    kinds = isinstance(Csv(), Readable), sorted(Options.__optional_keys__), type(inner).__qualname__
+    return types, kinds, UserId(n), pair.right, Options(rate=1.0)
+
+
+def make_counter():
+    count = 0
+
+    def add(step):
+        nonlocal count
+        count += step
+
+    return add, lambda: count
+
+
+ADD, COUNT = make_counter()
+
+
+@case()
+def closures_share_their_variables(n):
+    ADD(n)
+    seen = COUNT()
+    ADD(-n)
+    return seen
+
+
+@contextlib.contextmanager
+def scaled(by):
+    global SCALE
+    SCALE *= by
+    yield
+    SCALE //= by
+
+
+@project.counted
+@functools.cache
+def triple(n):
+    return 3 * n
+
+
+@case()
+def decorators_and_assigned_globals(n):
+    before = project.calls()
+    with scaled(2):
+        area = Size.SMALL.width * SCALE
+
+    class Local:
+        scale = SCALE
+
+    return triple(n), project.calls() - before, area, Local.scale
+
+
+@case(lambda: [project.Api.describe, project.Api().scaled, triple_by_name])
+def importable_methods_go_by_name(n, describe, method, function):
+    return describe == project.Api.describe, method.__func__ is project.Api.scaled, function is triple_by_name
+
+
+def triple_by_name(n):
+    return 3 * n
+
+
+@case()
+def submodules_and_the_environment(n):
+    os.environ["CORPUS"] = str(n)
+    return xml.dom.minidom.parseString("<a/>").firstChild.tagName, os.getenv("CORPUS"), sys.argv[2]
+
+
+@case()
+def computed_names(n):
+    return globals()["triple_by_" + str.lower("NAME")](n)
+
+
+class HttpError(Exception):
+    def __init__(self, code, *, url):
+        super().__init__(f"{code} at {url}")
+
+
+@case()
+def raises(n):
+    raise KeyError(n)
+
+
+@case()
+def returns_the_scripts_objects(n):
+    return [Point(n), Size.LARGE, Mode.READ | Mode.WRITE, NOTHING, Outer.Inner(n)]
+
+
+@case(in_our_workers=True)
+def pickle_and_children_find_the_script(n):
+    same = pickle.loads(pickle.dumps([Point(n), triple_by_name])) == [Point(n), triple_by_name]
+    with multiprocessing.get_context(("fork", "spawn", "forkserver")[n % 3]).Pool(1) as pool:
+        return same, pool.apply(Point.label, [Point(0)]), pool.map(Point, [n]) == [Point(n)]
+
+
+if sys.version_info >= (3, 12):
+    exec("""
+type Tree[Leaf] = Leaf | list[Tree[Leaf]]
+type Row = tuple[Point, ...]
+
+class Stack[Item: Point]:
+    def top[**Q, *Ts](self, row: Row, tree: Tree[int]) -> Item: ...
+
+@case()
+def type_aliases(n):
+    hints = typing.get_type_hints(Stack.top)
+    bound = Stack.__type_params__[0].__bound__
+    return hints["row"] is Row, str(Tree.__value__), Row.__value__.__args__[0] is bound, Stack[Point] and n
+""")
+
+if sys.version_info >= (3, 14):
+    exec("""
+@dataclasses.dataclass
+class Node:
+    value: int
+    next: Node | None = None
+
+def only_for_type_checkers(tensor: Tensor) -> Node:
+    return Node(tensor)
+
+@case(lambda: [Node(1, Node(2))])
+def lazy_annotations(n, node):
+    hint = typing.get_type_hints(Node)["next"]
+    return only_for_type_checkers(n).value, node.next.value, hint == Node | None
+""")
+
+if __name__ == "__main__":
+    assert CASES
+    main(*sys.argv[1:])
