@@ -1,8 +1,11 @@
 """What the programs in these tests share. They import it, and so do their workers."""
 
 import gc
+import itertools
 import os
 import signal
+import subprocess
+import sys
 import time
 from pathlib import Path
 
@@ -12,6 +15,7 @@ import pyobjstore
 
 ROOT = Path(__file__).parents[2]
 PROMISED_SECONDS = 30
+_clock = itertools.count(6, 6)
 
 
 def make(label="made"):
@@ -47,3 +51,12 @@ def wait_for_objects(count):
         assert found > count and time.monotonic() < deadline, pyobjstore.job_store().objects()
         gc.collect()
         time.sleep(0.1)
+
+
+def skip_half_a_minute():
+    """Makes ordinary calls from processes whose clocks are ahead. Does nothing where unshare is refused."""
+    call = [sys.executable, "-c", "import pyobjstore; pyobjstore.stats()"]
+    for seconds in itertools.islice(_clock, 5):
+        subprocess.run(
+            ["sh", "-c", 'unshare "$@"', "sh", "--time", f"--monotonic={seconds}", "--fork", *call]
+        )

@@ -73,6 +73,11 @@ PROGRAM = """
             assert use(client.get_dataset("data"))
         client.unpublish_dataset("data")
 
+    def a_pickle_that_the_program_makes_itself_is_plain():
+        header, frames = distributed.protocol.serialize(Plugin(), serializers=["pickle"])
+        gc.collect()
+        assert use(distributed.protocol.deserialize(header, frames).handles)
+
     class Plugin(distributed.WorkerPlugin):
         def __init__(self):
             self.handles = handles()
@@ -99,6 +104,7 @@ PROGRAM = """
                 scattered_values_and_calls_reach_every_worker,
                 spilled_results_last_until_they_are_released,
                 a_dataset_lasts_until_it_is_unpublished,
+                a_pickle_that_the_program_makes_itself_is_plain,
             ):
                 print(case.__name__, flush=True)
                 client.wait_for_workers(2)
@@ -110,6 +116,7 @@ PROGRAM = """
             assert all(client.run(lambda dask_worker: dask_worker.was_set_up).values())
             assert client.submit(fail).exception().args[0].get() == "made"
         del client, cluster
+        skip_half_a_minute()
         wait_for_objects(0)
 """
 

@@ -103,6 +103,8 @@ LEAVE_A_DATALOADER = """
                     time.sleep(0.01)
                 break
         del ref
+        gc.collect()
+        skip_half_a_minute()
         wait_for_objects(0)
 """
 

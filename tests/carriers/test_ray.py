@@ -1,5 +1,8 @@
 """One real Ray runs all the cases. In each, the program keeps no Ref of its own."""
 
+import sys
+from pathlib import Path
+
 import pytest
 
 from tests import namespaces
@@ -8,19 +11,13 @@ from tests.services import offline_env
 from tests.support import run_script
 
 PROGRAM = """
-    import itertools, pickle, subprocess, sys
+    import pickle, sys
     from tests.carriers.programs import *
     import ray
     from ray import tune
 
     folder = sys.argv[1]
-    clock = itertools.count(6, 6)
     remote_use, remote_handles = ray.remote(use), ray.remote(handles)
-
-    def skip_half_a_minute():
-        for seconds in itertools.islice(clock, 5):
-            call = [sys.executable, "-c", "import pyobjstore; pyobjstore.stats()"]
-            subprocess.run(["unshare", "--time", f"--monotonic={seconds}", "--fork", *call], check=True)
 
     @ray.remote(num_cpus=0)
     class Actor:
@@ -50,6 +47,12 @@ PROGRAM = """
         for value in (remote_handles.remote(), ray.put(handles())):
             for _ in range(2):
                 assert ray.get(remote_use.remote(value)) and use(ray.get(value))
+
+    def arguments_last_while_a_result_may_be_computed_again():
+        result = ray.remote(lambda ref: bytes(200_000)).remote(make())
+        ray.get(result)
+        time.sleep(0.5)
+        assert pyobjstore.stats().objects == registered + 1
 
     def what_is_never_loaded_leaves_nothing():
         ray.put(handles())
@@ -91,6 +94,7 @@ PROGRAM = """
     for case in (
         a_task_is_retried,
         a_result_and_a_put_value_are_used_any_number_of_times,
+        arguments_last_while_a_result_may_be_computed_again,
         what_is_never_loaded_leaves_nothing,
         an_actor_takes_arguments,
         a_pickle_that_the_program_makes_itself_is_plain,
@@ -126,3 +130,12 @@ def test_objects_live_while_ray_can_deliver_them_and_no_longer(tmp_path):
     pytest.importorskip("ray")
     namespaces.require(["unshare", "--time", "--fork"])
     run_script(PROGRAM, tmp_path, env=offline_env(tmp_path) | {"PYTHONPATH": ROOT}, timeout=280)
+
+
+@pytest.mark.integration
+def test_the_modules_that_bypass_rays_counting_have_not_moved():
+    pytest.importorskip("ray")
+    from pyobjstore._carriers import for_ray
+
+    root = Path(sys.modules["ray"].__file__).parents[1]
+    assert all(root.joinpath(*prefix.split(".")).is_dir() for prefix in for_ray._UNCOUNTED)
