@@ -126,3 +126,23 @@ def test_after_a_removal_the_store_tells_the_truth_and_works_on(named, store_nam
 def test_spill_files_have_the_mark_that_systemd_tmpfiles_spares(small_store, tmp_path):
     small_store.put(pattern(9 * MIB), "on disk")
     assert [stat.S_IMODE(file.stat().st_mode) for file in spill_files(tmp_path)] == [stat.S_ISVTX | 0o600]
+
+
+@pytest.mark.integration
+def test_a_worker_that_dropped_privileges_is_told_whose_the_folder_is():
+    assert os.geteuid() == 0, "only root can become another user"
+    run_script(
+        """
+        import os, numpy as np, pyobjstore, pytest
+        ref = pyobjstore.put(large := np.ones(1 << 20))
+        assert ref.get().all()
+        if not os.fork():
+            os.setuid(65534)
+            for call in (ref.get, lambda: pyobjstore.put(large)):
+                with pytest.raises(pyobjstore.StoreError, match="belongs to user 0.*runs as user 65534"):
+                    call()
+            os._exit(0)
+        assert os.wait()[1] == 0 and ref.get().all()
+        """,
+        env={"PYOBJSTORE_CAPACITY": "1MiB"},
+    )
