@@ -236,7 +236,7 @@ def _unheld(token: _token.Token) -> Ref[Any]:
 def _hold(token: _token.Token) -> Ref[Any] | None:
     """None if the object's store is not here."""
     is_worth_a_search = token.is_from_here or (token.address.name and not token.source)
-    connection = _connection.to_address(token.address) if is_worth_a_search else None
+    connection = _connection.to_address(token.address, search=bool(is_worth_a_search))
     if connection is None:
         return None
     return handle.redeem(connection, token.object_id, token.nbytes, token.ticket)
@@ -255,6 +255,8 @@ def _hold_child(connection: Connection, object_id: int) -> Ref[Any]:
 
 
 def _explain_missing_store(token: _token.Token) -> str:
+    if reason := _connection.why_out_of_reach(token.address):
+        return reason
     if not token.is_from_here:
         return (
             "this Ref is from another machine or container (or from before a reboot), and its job does not "
@@ -269,4 +271,4 @@ def _explain_missing_store(token: _token.Token) -> str:
 
 
 handle.set_ref_type(Ref, _decode)
-handle.set_pickling(CARRIERS, servers.FLAG.encode(), _token.blank, _connection._connections.get, load)
+handle.set_pickling(CARRIERS, servers.FLAG.encode(), _token.blank, _connection.already_open, load)
