@@ -1,4 +1,4 @@
-/* The two borders of this module: arguments that come from Python, and statuses that come from the core. */
+/* This module's borders: arguments from Python, calls back to it, and statuses from the core. */
 #include "handle.h"
 
 #include <string.h>
@@ -52,9 +52,28 @@ pos_store *store_of(PyObject *connection) {
     return store;
 }
 
+PyObject *attribute_of(void *object, const char *name) {
+    PyObject *interned = PyUnicode_InternFromString(name);
+    PyObject *attribute = interned ? PyObject_GetAttr(object, interned) : NULL;
+    Py_XDECREF(interned);
+    return attribute;
+}
+
+PyObject *call_method(void *object, const char *name, const char *format, ...) {
+    va_list values;
+    va_start(values, format);
+    PyObject *arguments = Py_VaBuildValue(format, values);
+    va_end(values);
+    PyObject *method = arguments ? attribute_of(object, name) : NULL;
+    PyObject *result = method ? PyObject_CallObject(method, arguments) : NULL;
+    Py_XDECREF(method);
+    Py_XDECREF(arguments);
+    return result;
+}
+
 bool should_retry(PyObject **stall, int64_t status) {
     if (!*stall) *stall = PyObject_CallNoArgs(stall_type);
-    PyObject *handled = *stall ? PyObject_CallMethod(*stall, "handle", "L", (long long)status) : NULL;
-    Py_XDECREF(handled);
-    return handled;
+    PyObject *endured = *stall ? call_method(*stall, "endure", "(L)", (long long)status) : NULL;
+    Py_XDECREF(endured);
+    return endured;
 }

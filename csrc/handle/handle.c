@@ -90,7 +90,7 @@ static PyObject *handle_take_from(Handle *self, PyObject *argument) {
 /* Lets the Ref look for its object, or fetch it, if it has not yet. */
 static bool resolve(Handle *self) {
     if (connection_of(self)) return true;
-    Py_XDECREF(PyObject_CallMethod((PyObject *)self, "_resolve", NULL));
+    Py_XDECREF(call_method(self, "_resolve", "()"));
     return !PyErr_Occurred();
 }
 
@@ -128,7 +128,7 @@ static PyObject *handle_get(Handle *self, PyObject *const *args, Py_ssize_t coun
     PyObject *given[] = {Py_False, Py_False, Py_None};
     if (!sort_arguments(&expected, args, count, keywords, given)) return NULL;
     if (given[1] == Py_False && given[2] == Py_None) return get_value(self, given[0]);
-    return PyObject_CallMethod((PyObject *)self, "_get_elsewhere", "OOO", given[0], given[1], given[2]);
+    return call_method(self, "_get_elsewhere", "(OOO)", given[0], given[1], given[2]);
 }
 
 static PyObject *handle_frame(Handle *self, PyObject *args, PyObject *keywords) {
@@ -203,7 +203,7 @@ static PyObject *present_connection(StoreBase *self, pos_store **store) {
 static PyObject *open_connection(StoreBase *self, pos_store **store) {
     PyObject *connection = present_connection(self, store);
     if (connection) return connection;
-    connection = PyObject_CallMethod((PyObject *)self, "_open", NULL);
+    connection = call_method(self, "_open", "()");
     if (connection && !(*store = store_of(connection))) Py_CLEAR(connection);
     return connection;
 }
@@ -235,7 +235,7 @@ static PyObject *put_frame(StoreBase *self, const frame_parts *frame, PyObject *
                            const pos_naming *naming) {
     uint64_t size = frame->sizes[0] + frame->sizes[1] + frame->sizes[2];
     if (naming && !naming->replace && size > POS_SMALL_MAX) {
-        Py_XDECREF(PyObject_CallMethod((PyObject *)self, "_refuse_taken", "O", name));
+        Py_XDECREF(call_method(self, "_refuse_taken", "(O)", name));
         if (PyErr_Occurred()) return NULL;
     }
     pos_store *store;
@@ -258,8 +258,8 @@ static PyObject *put(StoreBase *self, PyObject *value, PyObject *name, bool repl
         Py_XDECREF(frame.copy);
         if (outcome) return ref;
     }
-    return PyObject_CallMethod((PyObject *)self, "_put_with_codecs", "OOOK", value, name,
-                               replace ? Py_True : Py_False, (unsigned long long)version);
+    return call_method(self, "_put_with_codecs", "(OOOK)", value, name, replace ? Py_True : Py_False,
+                       (unsigned long long)version);
 }
 
 static PyObject *store_put(StoreBase *self, PyObject *const *args, Py_ssize_t count, PyObject *keywords) {
@@ -304,8 +304,8 @@ static PyObject *store_get(StoreBase *self, PyObject *const *args, Py_ssize_t co
         if (is_copied) return value_in(&frame, readonly == Py_True, Py_None);
         if (PyErr_Occurred()) return NULL;
     }
-    return PyObject_CallMethod((PyObject *)self, "_find_and_get", "ONOO", key,
-                               timeout ? Py_NewRef(timeout) : PyLong_FromLong(0), readonly, device);
+    return call_method(self, "_find_and_get", "(ONOO)", key,
+                       timeout ? Py_NewRef(timeout) : PyLong_FromLong(0), readonly, device);
 }
 
 static PyMethodDef store_methods[] = {

@@ -35,6 +35,10 @@ bool sort_arguments(const signature *expected, PyObject *const *args, Py_ssize_t
 /* NULL, with no exception, for what cannot name an object. Python's side says why. */
 const char *name_in_utf8(PyObject *name);
 pos_store *store_of(PyObject *connection);
+/* Like Python's own calls that take a C string, which would fill its cache of methods with copies of the
+ * name. `format` builds a tuple. */
+PyObject *attribute_of(void *object, const char *name);
+PyObject *call_method(void *object, const char *name, const char *format, ...);
 
 /* Whether to make a call again that returned `status`. If not, an exception is set. Runs signal handlers. */
 bool should_retry(PyObject **stall, int64_t status);

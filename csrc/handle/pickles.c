@@ -104,8 +104,7 @@ PyObject *reduce_handle(Handle *self, PyObject *Py_UNUSED(protocol)) {
     if (reduction != Py_None) return reduction;
     Py_DECREF(reduction);
     PyObject *token = usual_token(self);
-    if (!token && !PyErr_Occurred())
-        token = PyObject_CallMethod((PyObject *)self, "_token_with_ticket", NULL);
+    if (!token && !PyErr_Occurred()) token = call_method(self, "_token_with_ticket", "()");
     PyObject *arguments = token ? PyTuple_Pack(1, token) : NULL;
     reduction = arguments ? PyTuple_Pack(2, Py_TYPE((PyObject *)self), arguments) : NULL;
     Py_XDECREF(token);

@@ -33,7 +33,7 @@ static struct {
 } numbers[NPY_HALF + 1]; /* by type number, in this machine's byte order */
 
 static int ask_for_text(PyArray_Descr *dtype, dtype_text text) {
-    PyObject *string = PyObject_GetAttrString((PyObject *)dtype, "str");
+    PyObject *string = attribute_of(dtype, "str");
     Py_ssize_t length;
     const char *characters = string ? PyUnicode_AsUTF8AndSize(string, &length) : NULL;
     int outcome = characters ? length < (Py_ssize_t)sizeof(dtype_text) : -1;

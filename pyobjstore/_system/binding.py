@@ -47,7 +47,7 @@ def call(function: Callable[..., int], *args: object) -> int:
     stall = None
     while (result := function(*args)) < 0:
         stall = stall or Stall()
-        stall.handle(result)
+        stall.endure(result)
     return result
 
 
@@ -69,7 +69,7 @@ def wait(attempt: Callable[[float], int], timeout: float | None) -> int | None:
         elif result == lib.POS_BUSY and late and timeout:
             raise errors.WaitTimeoutError(f"gave up after {timeout:g} s: {last_message()}")
         else:
-            stall.handle(result)
+            stall.endure(result)
     return result
 
 
@@ -112,7 +112,7 @@ class Stall:
     def __init__(self) -> None:
         self._next_warning = time.monotonic() + _FIRST_WARNING
 
-    def handle(self, status: int) -> None:
+    def endure(self, status: int) -> None:
         if status == lib.POS_NOTICE:
             warn(last_message())
         elif status != lib.POS_BUSY:

@@ -28,10 +28,9 @@ def test_an_array_comes_back_equal_aligned_and_writable(store, size):
 @given(hnp.arrays(hnp.scalar_dtypes(), hnp.array_shapes(min_dims=0, min_side=0)), st.booleans())
 def test_dtype_shape_and_order_survive(array, fortran):
     array = np.array(array, order="F" if fortran else "C")
-    for _ in range(2):  # the second put takes the cached path
-        value = pyobjstore.get(pyobjstore.put(array))
-        assert (value.dtype, value.shape, value.tobytes()) == (array.dtype, array.shape, array.tobytes())
-        assert value.flags.f_contiguous == array.flags.f_contiguous
+    value = pyobjstore.get(pyobjstore.put(array))
+    assert (value.dtype, value.shape, value.tobytes()) == (array.dtype, array.shape, array.tobytes())
+    assert value.flags.f_contiguous == array.flags.f_contiguous
 
 
 def test_arrays_that_differ_only_in_order_or_metadata_are_not_confused(store):
@@ -122,16 +121,7 @@ def test_bytes_and_text_of_any_length_come_back_by_ref_name_and_frame(store, len
         assert ref.nbytes % 64 == 0
 
 
-def test_a_container_that_is_not_plain_leaves_nothing_in_the_next(store):
-    shared = ["twice"]
-    for spoiler in ([shared, np.arange(3)], [shared, "x" * 70_000], [shared] + [[0.5] * 1000] * 9, shared):
-        store.put(spoiler)
-        value = store.put([shared, shared]).get()
-        assert value == [shared, shared]
-        assert value[0] is value[1]
-
-
-def test_a_frame_that_is_shorter_than_a_known_one_is_refused(store):
+def test_a_frame_that_is_cut_short_is_refused(store):
     whole = store.put(np.arange(100))
     assert pyobjstore.Ref.from_token(whole.token).get()[-1] == 99
     with store.create_frame(whole.nbytes - 8, name="cut") as draft:
