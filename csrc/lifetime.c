@@ -77,13 +77,27 @@ pos_status pos_delete(pos_store *store, pos_id id) {
     return slot ? POS_OK : fail_stale();
 }
 
-pos_status pos_delete_named(pos_store *store, const char *name) {
+static pos_status change_named(pos_store *store, const char *name,
+                               void (*change)(pos_store *, uint32_t slot)) {
     pos_status status = name_validate(name);
     if (status || (status = store_enter(store))) return status;
     uint32_t slot = name_slot(store, name_find(store, name));
-    if (slot) record_end(store, slot);
+    if (slot) change(store, slot);
     store_leave(store);
     return slot ? POS_OK : fail_unnamed(name);
+}
+
+pos_status pos_delete_named(pos_store *store, const char *name) {
+    return change_named(store, name, record_end);
+}
+
+static void remove_name(pos_store *store, uint32_t slot) {
+    name_unbind(store, RECORD(store, slot)->name);
+    record_settle(store, slot);
+}
+
+pos_status pos_remove_name(pos_store *store, const char *name) {
+    return change_named(store, name, remove_name);
 }
 
 int pos_is_destroyed(pos_store *store) { return store->header->destroyed != 0; }

@@ -130,6 +130,8 @@ pos_id pos_redeem(pos_store *store, pos_id id, pos_id ticket);
 /* Ends the object for everyone. Views of it stay valid. */
 pos_status pos_delete(pos_store *store, pos_id id);
 pos_status pos_delete_named(pos_store *store, const char *name);
+/* Takes the name off its object, which lives on while anything else keeps it. */
+pos_status pos_remove_name(pos_store *store, const char *name);
 
 /* ---- Names. A negative timeout waits for ever. ----
  * A name keeps its object alive. One that starts ".pyobjstore/weak/" does so only while a view exists. */

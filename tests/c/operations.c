@@ -86,6 +86,12 @@ static void name_chain_with_tickets(scene *at) {
     for (int i = 0; i < 2; i++) MUST(ask_ticket(at));
 }
 
+static void name_one_with_a_ticket(scene *at) {
+    name_one(at);
+    MUST(ask_ticket(at));
+    at->must_survive = at->id;
+}
+
 static void open_draft(scene *at) {
     MUST(pos_create(at->store, at->size, 0, NULL, 0, &at->view));
     MUST(pos_expose(at->view));
@@ -279,6 +285,8 @@ static int64_t delete(scene *at) { return CALL(pos_delete(at->store, at->id)); }
 
 static int64_t delete_by_name(scene *at) { return CALL(pos_delete_named(at->store, TARGET)); }
 
+static int64_t remove_name(scene *at) { return CALL(pos_remove_name(at->store, TARGET)); }
+
 static int64_t delete_under_view(scene *at) {
     TRY(delete(at));
     REQUIRE(payload_seed(at->view->data, at->view->size) == OLD);
@@ -456,6 +464,8 @@ const operation OPERATIONS[] = {
     {"redeem", ROOMY, SMALL, ticket_one, redeem, ABSENT, ABSENT, PLAIN},
     {"delete a chain", ROOMY, MEDIUM, name_chain_with_tickets, delete, OLD, ABSENT, PLAIN},
     {"delete by name", ROOMY, MEDIUM, name_one, delete_by_name, OLD, ABSENT, PLAIN},
+    {"remove the name that keeps an object", ROOMY, MEDIUM, name_one, remove_name, OLD, ABSENT, PLAIN},
+    {"remove the name of a kept object", ROOMY, MEDIUM, name_one_with_a_ticket, remove_name, OLD, ABSENT, PLAIN},
     {"delete under a view", ROOMY, LARGE, view_one, delete_under_view, OLD, ABSENT, PLAIN},
     {"lose a weak name", ROOMY, LARGE, view_one_with_a_weak_name, close_last_view, ABSENT, ABSENT, PLAIN},
     {"claim", ROOMY, SMALL, NULL, claim, ABSENT, NEW, PLAIN},
