@@ -1,4 +1,4 @@
-"""The Executor beside ProcessPoolExecutor, joblib and Ray tasks. Every pool has one worker a core."""
+"""The Executor beside ProcessPoolExecutor, loky, joblib and Ray tasks. Every pool has one worker a core."""
 
 import contextlib
 import os
@@ -8,6 +8,7 @@ import time
 from concurrent.futures import ProcessPoolExecutor
 
 import numpy as np
+import pytest
 
 from benchmarks.measure import GIB, MIB, local_ray, random_array, stopwatch, timed, timed_loop, touch_and_free
 
@@ -60,6 +61,8 @@ def started(library):
             import pyobjstore
 
             kind = pyobjstore.Executor if library == "pyobjstore" else ProcessPoolExecutor
+            if library == "loky":
+                from loky import ProcessPoolExecutor as kind
             pool = stack.enter_context(kind(WORKERS))
             share = pyobjstore.put
 
@@ -125,13 +128,14 @@ def one_task(library, nbytes):
         return timed_loop(lambda: run(function, [call]), rounds=9, seconds=0.1)
 
 
-def tasks_with_a_scripts_class(library):
+def tasks_with_a_scripts_class(library, is_dataclass):
     """ProcessPoolExecutor sends only its name, and finds it because its workers were forked."""
     script = vars(sys.modules["__main__"])
-    exec("class Point:\n    def norm(self): return 1", script)
-    calls = [(script["Point"](),)] * EMPTY_TASKS
+    decorator = "import dataclasses\n@dataclasses.dataclass\n" * is_dataclass
+    exec(decorator + "class Point:\n    x: int = 0\n    def norm(self): return 1", script)
+    calls = [(script["Point"](),)] * (EMPTY_TASKS // 2)
     with started(library) as (run, _):
-        return [EMPTY_TASKS / seconds for seconds in timed(lambda: run(script["Point"].norm, calls), 3)]
+        return [len(calls) / seconds for seconds in timed(lambda: run(script["Point"].norm, calls), 3)]
 
 
 def first_result():
@@ -146,7 +150,7 @@ print(time.perf_counter() - start)
 
 
 def contend(bench, library, function, *args):
-    needs = {"joblib": ["joblib"], "Ray": ["ray"]}.get(library, [])
+    needs = {"joblib": ["joblib"], "loky": ["loky"], "Ray": ["ray"]}.get(library, [])
     return bench.run(library, function, library, *args, needs=needs)
 
 
@@ -167,17 +171,25 @@ def test_tasks_that_take_and_return_64_mib(bench):
 
 
 def test_empty_tasks(bench):
-    for name, in_script in (("Empty tasks", False), ("Empty tasks, defined in a script", True)):
-        ours, peer = (
-            contend(bench, kind, empty_tasks, in_script) for kind in ("pyobjstore", "ProcessPoolExecutor")
-        )
-        bench.row(name, ours, [peer], unit="/s", target=1)
-
-
-def test_tasks_with_a_scripts_class(bench):
     kinds = "pyobjstore", "ProcessPoolExecutor"
-    ours, peer = (contend(bench, kind, tasks_with_a_scripts_class) for kind in kinds)
-    bench.row("Empty tasks that carry a script's class", ours, [peer], unit="/s", target=1)
+    ours, peer = (contend(bench, kind, empty_tasks, False) for kind in kinds)
+    bench.row("Empty tasks", ours, [peer], unit="/s", target=2.5)
+
+
+@pytest.mark.parametrize(
+    ("name", "workload"),
+    [
+        ("Empty tasks, defined in a script", (empty_tasks, True)),
+        ("Empty tasks that carry a script's class", (tasks_with_a_scripts_class, False)),
+        ("Empty tasks that carry a script's dataclass", (tasks_with_a_scripts_class, True)),
+    ],
+)
+def test_a_scripts_definitions(bench, name, workload):
+    """loky sends them by value too. ProcessPoolExecutor's forked workers have them already."""
+    ours = contend(bench, "pyobjstore", *workload)
+    bench.row(f"{name}, beside loky", ours, [contend(bench, "loky", *workload)], unit="/s", target=1.5)
+    peer = contend(bench, "ProcessPoolExecutor", *workload)
+    bench.row(f"{name}, beside ProcessPoolExecutor", ours, [peer], unit="/s")
 
 
 def test_one_task_on_an_idle_pool(bench):

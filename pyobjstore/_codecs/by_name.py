@@ -15,7 +15,8 @@ def goes_by_name(definition: Any) -> bool:
     module = getattr(definition, "__module__", None)
     if type(module) is not str or not is_importable(module):
         return False
-    return look_up(sys.modules[module], _name_of(definition), None) is definition
+    name, found = _name_of(definition), sys.modules[module]
+    return (look_up(found, name, None) if "." in name else getattr(found, name, None)) is definition
 
 
 def is_importable(module: str) -> bool:
@@ -24,9 +25,10 @@ def is_importable(module: str) -> bool:
     if module not in sys.modules and module.startswith("numpy."):  # numpy imports numpy.rec on demand
         with contextlib.suppress(ImportError):
             lazy.module(module)
-    registered: set[str] = getattr(sys.modules.get("cloudpickle"), "list_registry_pickle_by_value", set)()
-    if registered and any(f"{module}.".startswith(f"{package}.") for package in registered):
-        return False
+    if "cloudpickle" in sys.modules:
+        for package in sys.modules["cloudpickle"].list_registry_pickle_by_value():
+            if f"{module}.".startswith(f"{package}."):
+                return False
     return module in sys.modules
 
 

@@ -9,6 +9,7 @@ from __future__ import annotations
 import importlib
 import linecache
 import marshal
+import operator
 import re
 import sys
 import typing
@@ -29,6 +30,7 @@ from pyobjstore.errors import StoreError
 FOR_UNPICKLING = ("__new__", "__setstate__", "__setattr__", "__hash__", "__eq__", "__dataclass_fields__")
 _MODULE_BASICS = ("__name__", "__package__", "__path__", "__file__")
 _FIELDS = ("__name__", "__qualname__", "__module__", "__doc__", "__defaults__", "__kwdefaults__")
+_fields_of = operator.attrgetter(*_FIELDS)
 _MARSHAL_VERSION = 2  # later ones depend on reference counts, so equal code would give different frames
 _BY_COMPUTED_NAME = frozenset({"globals", "eval"})
 _DEFINITIONS = (FunctionType, type, ModuleType)
@@ -38,7 +40,7 @@ _IDENTIFIER = re.compile(r"(?<![\w.])[^\W\d]\w*")
 
 def reduce_function(builder: FrameBuilder, function: Any, attributes: dict[str, Any]) -> Reduction:
     """`attributes` stands for its `__dict__`."""
-    fields = {field: getattr(function, field) for field in _FIELDS}
+    fields = dict(zip(_FIELDS, _fields_of(function), strict=True))
     if annotations := annotations_of(function):
         fields["__annotations__"] = annotations
     if parameters := getattr(function, "__type_params__", ()):
@@ -129,6 +131,8 @@ def annotations_of(owner: Any) -> Any:
 
 def named_by_annotations(annotations: dict[str, Any], namespace: Namespace) -> Namespace:
     """The types that typing.get_type_hints needs to find, for annotations that are text."""
+    if not annotations:
+        return {}
     names = _IDENTIFIER.findall(" ".join(_texts_in(annotations.values())))
     return {name: namespace[name] for name in names if name in namespace and _is_type(namespace[name])}
 
@@ -137,7 +141,7 @@ def _texts_in(annotations: Iterable[Any]) -> Iterator[str]:
     for each in annotations:
         if isinstance(each, (str, typing.ForwardRef)):
             yield each if isinstance(each, str) else each.__forward_arg__
-        elif not isinstance(each, type):
+        elif each is not None and type(each) is not type:
             yield from _texts_in(typing.get_args(each))
 
 

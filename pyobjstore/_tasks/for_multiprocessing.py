@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import atexit
 import copyreg
+import functools
 import multiprocessing
 import os
 import pickle
@@ -30,6 +31,7 @@ class Lender:
         ] = []  # a semaphore loses its name, and a proxy its referent, when it is dropped
 
     @staticmethod
+    @functools.lru_cache(maxsize=64)
     def serves(cls: type) -> bool:
         return any(base.__module__ in _MODULES for base in cls.__mro__)
 

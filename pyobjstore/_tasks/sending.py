@@ -21,20 +21,13 @@ class CodePickler(Pickler):
     lender: Lender | None = None
     subjects: dict[str, Any]  # the parts of the value, each under the words that an error calls it by
 
-    def __init__(self, *args: Any) -> None:
-        super().__init__(*args)
-        self._is_lent: dict[type, bool] = {}
-
     def reducer_override(self, obj: Any) -> Any:
         kind = type(obj)
         if kind is FunctionType or kind is type:
             return super().reducer_override(obj)
-        if self.lender is not None:
-            if kind not in self._is_lent:
-                self._is_lent[kind] = self.lender.serves(kind)
-            if self._is_lent[kind]:
-                self.latest = obj
-                return self.lender.reduce(obj)
+        if self.lender is not None and self.lender.serves(kind):
+            self.latest = obj
+            return self.lender.reduce(obj)
         reduction = super().reducer_override(obj)
         is_sentinel = reduction is NotImplemented and singletons.is_sentinel(self.builder, obj)
         return singletons.reduce_sentinel(self.builder, obj) if is_sentinel else reduction
