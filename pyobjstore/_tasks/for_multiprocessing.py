@@ -32,7 +32,7 @@ class Lender:
 
     @staticmethod
     @functools.lru_cache(maxsize=64)
-    def serves(cls: type) -> bool:
+    def serves(cls: Any) -> bool:
         return any(base.__module__ in _MODULES for base in cls.__mro__)
 
     def reduce(self, obj: Any) -> Any:

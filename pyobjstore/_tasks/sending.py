@@ -22,7 +22,7 @@ class CodePickler(Pickler):
     subjects: dict[str, Any]  # the parts of the value, each under the words that an error calls it by
 
     def reducer_override(self, obj: Any) -> Any:
-        kind = type(obj)
+        kind: Any = type(obj)
         if kind is FunctionType or kind is type:
             return super().reducer_override(obj)
         if self.lender is not None and self.lender.serves(kind):
