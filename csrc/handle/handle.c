@@ -1,5 +1,4 @@
-/* The native handle: the bases of Ref and Store, with their put and get. handle.pyi describes them for
- * Python.
+/* The bases of Ref and Store, with their put and get. pyobjstore/_system/handle.pyi describes the module.
  *
  * Two things need C. A small put or get is far quicker than the interpreter. And Python runs signal handlers
  * between any two of its own steps, so Ctrl-C could come between taking a hold and owning it, or in the
@@ -114,8 +113,7 @@ static bool copy_frame(Handle *self, frame_memory *frame) {
 
 static PyObject *get_value(Handle *self, PyObject *readonly) {
     frame_memory frame;
-    int is_readonly =
-        readonly != Py_False && readonly != Py_True ? PyObject_IsTrue(readonly) : readonly == Py_True;
+    int is_readonly = PyObject_IsTrue(readonly);
     bool found =
         is_readonly >= 0 && resolve(self) &&
         (self->nbytes <= POS_COPY_MAX ? copy_frame(self, &frame)

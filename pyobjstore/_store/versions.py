@@ -59,8 +59,10 @@ def _described(version: Any) -> bytes:
     if _is_python_scalar(version):
         return _described(version.item())
     if isinstance(version, np.generic):
-        return _packed(["numpy", str(version.dtype), str(version)])
-    if isinstance(version, os.PathLike):
+        # A long double has bytes that are no part of its value.
+        value = str(version) if version.dtype.char in "gG" else version.tobytes()
+        return _packed(["numpy", str(version.dtype), value])
+    if isinstance(version, os.PathLike) and not _is_dataclass(version):
         return _packed(["path", repr(os.fspath(version))])
     if isinstance(version, type):
         return _packed(["class", _name_of(version)])

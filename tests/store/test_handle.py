@@ -234,26 +234,31 @@ WAITING_CALLS = {
 
 @pytest.mark.parametrize("case", WAITING_CALLS)
 def test_a_call_that_waits_for_a_stopped_process_lets_other_threads_run(store, case, caplog):
-    kept = {"small": store.put(1, "x"), "large": store.put(np.ones(MIB))}
-    kept |= {"value": kept["large"].get(), "pickle": pickle.dumps(kept["small"])}
-    progress = []
+    progress, is_stopped = [], threading.Event()
 
     def call():
+        # Made here, since free-threaded Python leaves the freeing of an object to the thread that made it.
+        kept = {"small": store.put(1, "x"), "large": store.put(np.ones(MIB))}
+        kept |= {"value": kept["large"].get(), "pickle": pickle.dumps(kept["small"])}
+        progress.append("ready")
+        is_stopped.wait()
         progress.append("began")
         WAITING_CALLS[case](store, kept)
         progress.append("ended")
 
-    waiter, interval = threading.Thread(target=call), sys.getswitchinterval()
+    waiter, interval = threading.Thread(target=call, daemon=True), sys.getswitchinterval()
+    waiter.start()
+    eventually(lambda: progress)
     with caplog.at_level(logging.WARNING, "pyobjstore"), stopped_in_lock(store):
         sys.setswitchinterval(1000)  # so this thread goes on only if the waiter gives the GIL up
         try:
-            waiter.start()
-            eventually(lambda: progress)
-            assert (progress, caplog.text) == (["began"], "")
+            is_stopped.set()
+            eventually(lambda: "began" in progress)
+            assert (progress[-1], caplog.text) == ("began", "")
         finally:
             sys.setswitchinterval(interval)
     waiter.join()
-    assert progress == ["began", "ended"]
+    assert progress[-1] == "ended"
 
 
 def test_threads_may_share_a_store_while_one_closes_it_and_a_container_while_one_changes_it():
@@ -266,7 +271,6 @@ def test_threads_may_share_a_store_while_one_closes_it_and_a_container_while_one
             try:
                 store = stores[0]
                 changing["list"] = [str(turn)] * (turn % 5)
-                changing["list"].clear()
                 ref = pickle.loads(pickle.dumps(store.put([changing, turn])))
                 assert store.get(ref)[1] == turn
                 if turn % 10 == 0:
@@ -280,7 +284,7 @@ def test_threads_may_share_a_store_while_one_closes_it_and_a_container_while_one
         thread.start()
     for thread in threads:
         thread.join()
-    assert all("is closed" in failure for failure in failures)
+    assert {failure for failure in failures if "is closed" not in failure} == set()
     assert owner.stats().objects == 0
 
 
