@@ -227,6 +227,13 @@ class Store(handle.StoreBase):
         except ObjectNotFoundError:
             raise _no_such_name(key) from None
 
+    def remove_name(self, name: str) -> None:
+        """Takes the name off its object, which lives on while anything else refers to it."""
+        try:
+            call(lib.pos_remove_name, self._open().handle, encode_name(name))
+        except ObjectNotFoundError:
+            raise _no_such_name(name) from None
+
     def stats(self) -> _info.Stats:
         return _info.stats_of(self._open())
 

@@ -131,6 +131,14 @@ def test_a_frame_that_is_cut_short_is_refused(store):
             store.get(key)
 
 
+def test_an_object_whose_name_is_removed_lives_while_it_is_held(store):
+    held = store.put(1, "held")
+    store.put(2, "alone")
+    for name in store.names():
+        store.remove_name(name)
+    assert (held.get(), store.names(), store.stats().objects) == (1, [], 1)
+
+
 def test_reprs_say_what_an_object_is(store):
     assert "'state', dict, 128 B" in repr(store.put({"a": 1}, "state"))
     store.put(np.ones((2, 3), "float32"), "x")
