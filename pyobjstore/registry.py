@@ -30,7 +30,7 @@ from pyobjstore._tasks.share.captured import Captured
 from pyobjstore.errors import RegistryError
 
 _STORE_PREFIX = ".pyobjstore/registry/"
-_KEEPER_PREFIX = ".pyobjstore/in-redis/"
+_IN_REDIS_PREFIX = ".pyobjstore/in-redis/"
 _REDIS_PREFIX = "pyobjstore:registry:"
 _ENTRY_VERSION = 1
 _MAX_NAME_BYTES = 200
@@ -130,9 +130,10 @@ class _StoreNames:
             self._store.find(_STORE_PREFIX + name, _POLL_SECONDS)
 
     def remove(self, name: str) -> bool:
-        if self.find(name) is None:
+        try:
+            self._store.remove_name(_STORE_PREFIX + name)
+        except ObjectNotFoundError:
             return False
-        _take_name_off(self._store, _STORE_PREFIX + name)
         return True
 
     def list(self) -> list[str]:
@@ -142,8 +143,8 @@ class _StoreNames:
 class _RedisNames:
     """An entry is the JSON {"version", "token", "keeper"}.
 
-    The keeper is the name in the store that keeps the value alive. Each registration has its own, and
-    whoever displaces an entry drops that entry's keeper, so racing writers cannot free the winner's value.
+    The last is the name in the store that keeps the value alive. Each registration has its own, and
+    whoever displaces an entry removes that entry's, so racing writers cannot free the winner's value.
     """
 
     def __init__(self, url: str, store: Store | None) -> None:
@@ -169,16 +170,16 @@ class _RedisNames:
         with self._explained():
             self._client.ping()  # before a copy that may take seconds
         store = job_store() if self._store is None else self._store
-        keeper = _KEEPER_PREFIX + uuid.uuid4().hex
-        ref = store.put(value, name=keeper)
+        stored_as = _IN_REDIS_PREFIX + uuid.uuid4().hex
+        ref = store.put(value, name=stored_as)
         try:
             old = self._swap(
-                name, json.dumps({"version": _ENTRY_VERSION, "token": ref.token, "keeper": keeper})
+                name, json.dumps({"version": _ENTRY_VERSION, "token": ref.token, "keeper": stored_as})
             )
         except BaseException:
-            store.delete(keeper)
+            store.delete(stored_as)
             raise
-        self._free(name, old, unless=keeper)  # a retried command finds its own entry
+        self._free(name, old, unless=stored_as)  # a retried command finds its own entry
 
     def find(self, name: str) -> Ref[Any] | None:
         stale = None
@@ -228,17 +229,22 @@ class _RedisNames:
         if entry is None:
             return
         with contextlib.suppress(Error):  # its store is gone, or on another machine
-            token, keeper = self._parse(name, entry)
+            token, stored_as = self._parse(name, entry)
             ref: Ref[Any] = Ref.from_token(token)
-            if keeper != unless and not ref.is_remote and ref.exists() and ref.store.find(keeper) == ref:
-                _take_name_off(ref.store, keeper)
+            if (
+                stored_as != unless
+                and not ref.is_remote
+                and ref.exists()
+                and ref.store.find(stored_as) == ref
+            ):
+                ref.store.remove_name(stored_as)
 
     def _parse(self, name: str, entry: bytes) -> tuple[str, str]:
         with contextlib.suppress(ValueError, TypeError, KeyError):
             fields = json.loads(entry)
             if fields["version"] > _ENTRY_VERSION:
                 raise StoreError(f"{name!r} was registered by a newer pyobjstore: upgrade to look it up.")
-            if str(fields["keeper"]).startswith(_KEEPER_PREFIX):
+            if str(fields["keeper"]).startswith(_IN_REDIS_PREFIX):
                 return str(fields["token"]), fields["keeper"]
         raise StoreError(
             f"The Redis key {_REDIS_PREFIX + name!r} holds no pyobjstore handle: register it again."
@@ -253,12 +259,6 @@ class _RedisNames:
                 f"Cannot use Redis at {self._address}: {str(error).rstrip('.')}. Check that the server is "
                 "running and the URL is right, or use Registry() with no URL, which needs no server."
             ) from error
-
-
-def _take_name_off(store: Store, name: str) -> None:
-    """`delete` alone would also end the value for those that still hold its Ref."""
-    with contextlib.suppress(ObjectNotFoundError):
-        store.delete(store.put(None, name=name, replace=True))
 
 
 def _is_function(obj: object) -> bool:

@@ -1,4 +1,5 @@
 import concurrent.futures as futures
+import contextlib
 import pickle
 import threading
 import uuid
@@ -73,6 +74,21 @@ def test_racing_writers_leave_one_value_and_readers_always_find_one(registry, le
     with futures.ThreadPoolExecutor(4) as threads:
         list(threads.map(churn, range(4)))
     assert len(ledger.objects()) == 1
+
+
+def test_a_lookup_that_races_with_unregister_finds_the_value_or_nothing(registry):
+    def churn():
+        for _ in range(500):
+            registry.register("raced", 1)
+            registry.unregister("raced")
+
+    seen = set()
+    with Executor(1) as pool:
+        churning = pool.submit(churn)
+        while not churning.done():
+            with contextlib.suppress(ObjectNotFoundError):
+                seen.add(registry.lookup("raced"))
+    assert churning.result() is None and seen <= {1} and "raced" not in registry
 
 
 def test_a_value_outlives_the_process_that_registered_it(registry):
