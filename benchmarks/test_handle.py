@@ -3,12 +3,14 @@
 Set BENCH_BASELINE to a checkout of another release, compiled in place, for the rows that compare with it.
 """
 
+import collections
 import compileall
 import json
 import os
 import pickle
 import subprocess
 import sys
+import tempfile
 import time
 
 import numpy as np
@@ -184,10 +186,8 @@ start = time.perf_counter()
 total = sum(float(tensor.view(-1)[::1024].sum()) for tensor in state.values())
 print([time.perf_counter() - start, total])
 """
-LOADS = {
-    "ours": "import pyobjstore; state = pyobjstore.Ref.from_token(sys.argv[1]).get()",
-    "peer": "from safetensors.torch import load_file; state = load_file(sys.argv[2])",
-}
+OUR_LOAD = "import pyobjstore; state = pyobjstore.Ref.from_token(sys.argv[1]).get()"
+PEERS_LOAD = "from safetensors.torch import load_file; state = load_file(sys.argv[1])"
 
 
 def first_reads_of_a_state_dict():
@@ -205,16 +205,22 @@ def first_reads_of_a_state_dict():
             shapes |= {f"{layer}.{name}.weight": shape, f"{layer}.{name}.bias": shape[-1:]}
     state = {name: torch.rand(shape) for name, shape in shapes.items()}
     expected = sum(float(tensor.view(-1)[::1024].sum()) for tensor in state.values())
-    ref, samples = pyobjstore.put(state), {side: [] for side in LOADS}
-    with folder_in_memory() as folder:
-        save_file(state, path := f"{folder}/state.safetensors")
-        for side, load in list(LOADS.items()) * 7:
-            seconds, total = printed_by(FIRST_READ.format(load=load), ref.token, path)
+    ref, samples = pyobjstore.put(state), collections.defaultdict(list)
+    # A disk's file may be cached in larger pages than /dev/shm has, and then maps sooner.
+    with folder_in_memory() as memory, tempfile.TemporaryDirectory(prefix=".bench-", dir=ROOT) as disk:
+        sides = {"ours": (OUR_LOAD, ref.token)}
+        for side, folder in (("memory", memory), ("disk", disk)):
+            save_file(state, path := f"{folder}/state.safetensors")
+            sides[side] = PEERS_LOAD, path
+        os.sync()
+        for side, (load, source) in list(sides.items()) * 7:
+            seconds, total = printed_by(FIRST_READ.format(load=load), source)
             assert np.isclose(total, expected)
             samples[side].append(seconds)
     return samples
 
 
 def test_a_state_dict_in_a_new_process(bench):
-    both = bench.run("safetensors", first_reads_of_a_state_dict, needs=["torch", "safetensors"])
-    bench.row("New process: import, get and read a 500 MB state dict", both["ours"], [both["peer"]], target=1)
+    sides = bench.run("pyobjstore", first_reads_of_a_state_dict, needs=["torch", "safetensors"])
+    peers = sides["memory"].named("safetensors in /dev/shm"), sides["disk"].named("safetensors, cached file")
+    bench.row("New process: import, get and read a 500 MB state dict", sides["ours"], peers, target=1)
