@@ -115,6 +115,47 @@ pos_status pos_array_parse(void *frame, uint64_t frame_size, pos_array *array) {
     return fail(POS_INVALID, "the object is not a numpy array of a plain dtype");
 }
 
+/* A borrowing frame of two pieces: an array's head, which is its own, and the items in its one home. */
+typedef struct {
+    uint8_t start[8];
+    uint64_t whole_size;
+    struct {
+        uint64_t home, offset, size;
+    } head, items;
+} borrowed_array;
+
+static const uint8_t BORROWED_ARRAY_START[] = {'P', 'O', 2, 3, 2, 0, 0, 0};
+
+static bool lies_within(uint64_t offset, uint64_t size, const pos_view *view) {
+    return offset <= view->size && size <= view->size - offset;
+}
+
+/* If the items lie in another object, *view becomes a view of that. */
+static pos_status find_array(pos_store *store, pos_array *array, pos_view **view) {
+    pos_view *own = *view, *items;
+    const borrowed_array *pieces = own->data;
+    pos_id home = 0;
+    if (own->size < sizeof *pieces || memcmp(pieces->start, BORROWED_ARRAY_START, sizeof pieces->start) ||
+        !lies_within(pieces->head.offset, pieces->head.size, own) || pieces->head.size < PREFIX_SIZE)
+        return pos_array_parse(own->data, own->size, array);
+    /* Parsing reads only the head, so it may be told of the items as if they followed. */
+    char head[POS_ARRAY_HEAD_MAX] = {0};
+    memcpy(head, (char *)own->data + pieces->head.offset, MIN(pieces->head.size, sizeof head));
+    uint32_t header_size;
+    memcpy(&header_size, head + sizeof FRAME_START, sizeof header_size);
+    pos_status status =
+        pos_array_parse(head, header_size > sizeof head - PREFIX_SIZE ? 0 : pieces->whole_size, array);
+    int count = status ? status : pos_children(store, own->id, &home, 1);
+    if (count >= 0 && !(home & POS_BYTES)) return fail(POS_BROKEN, "the array has no home");
+    if ((status = count < 0 ? count : pos_map(store, home, 0, &items))) return status;
+    uint64_t offset = pieces->items.offset;
+    pos_view_close(own);
+    *view = items;
+    if (!lies_within(offset, array->size, items)) return fail(POS_BROKEN, "the array lies outside its home");
+    array->data = (char *)items->data + offset;
+    return POS_OK;
+}
+
 static bool worth_retrying(pos_id result, double deadline) {
     return result == POS_NOTICE || (result == POS_BUSY && os_now_seconds() < deadline);
 }
@@ -140,11 +181,11 @@ pos_status pos_array_get(pos_store *store, const char *name, double timeout_seco
         double left = timeout_seconds > 0 ? MAX(deadline - os_now_seconds(), 1e-9) : timeout_seconds;
         pos_id id = pos_find(store, name, left, &size);
         pos_status status = id < 0 ? (pos_status)id : pos_map(store, id, 0, view);
-        pos_release(store, id);
-        if (!status && (status = pos_array_parse((*view)->data, (*view)->size, array))) {
+        if (!status && (status = find_array(store, array, view))) {
             pos_view_close(*view);
             *view = NULL;
         }
+        pos_release(store, id);
         if (status == POS_TIMEOUT)
             return fail(status, "no object was named '%s' within %g s", name, timeout_seconds);
         bool deleted_meanwhile = id > 0 && status == POS_NOT_FOUND;

@@ -9,7 +9,7 @@
     return fail(POS_BROKEN, "the store's check failed at entry %u: %s", (unsigned)(index), what)
 
 typedef struct {
-    uint32_t marks[MARK_KINDS], tickets, parents, children, name;
+    uint32_t marks[MARK_KINDS], tickets, parents, borrowers, children, name;
 } recount;
 
 static pos_status check_marks(pos_store *store, recount *counts) {
@@ -44,14 +44,16 @@ static pos_status check_links(pos_store *store, recount *counts) {
     uint32_t tickets = 0, unused = 0;
     for (uint32_t index = 1; index < COUNT(store, TABLE_LINKS); index++) {
         const shared_link *link = LINK(store, index);
-        uint32_t target = record_find(store, link->target), parent = record_find_any(store, link->parent);
+        uint32_t target = record_find_bytes(store, link->target),
+                 parent = record_find_any(store, link->parent);
         if (!link->target) {
             unused++;
         } else if (link->parent) {
             REQUIRE(parent && RECORD(store, parent)->state != STATE_ENDED, "a link has outlived its parent",
                     index);
             counts[parent].children++;
-            counts[target].parents++;
+            REQUIRE(target || !(link->target & POS_BYTES), "borrowed bytes are gone", index);
+            ++*(link->target & POS_BYTES ? &counts[target].borrowers : &counts[target].parents);
         } else {
             REQUIRE(target, "a ticket has outlived its object", index);
             counts[target].tickets++;
@@ -92,6 +94,7 @@ static pos_status check_record(pos_store *store, uint32_t slot, const recount *c
     const shared_record *record = RECORD(store, slot);
     REQUIRE(record->holders == count->marks[MARK_HOLD] && record->pinners == count->marks[MARK_PIN],
             "holds or pins are miscounted", slot);
+    REQUIRE(record->borrowers == count->borrowers, "borrowers are miscounted", slot);
     REQUIRE(record->name == count->name, "a record has the wrong name", slot);
     REQUIRE(record->tickets == count->tickets && links_from(store, record->first_ticket) == count->tickets,
             "tickets are miscounted", slot);
@@ -110,15 +113,16 @@ static pos_status check_record(pos_store *store, uint32_t slot, const recount *c
         break;
     default:
         REQUIRE(record->state == STATE_ENDED, "a record's state is unknown", slot);
-        REQUIRE(record->pinners ||
+        REQUIRE(record->pinners || record->borrowers ||
                     (record->place == PLACE_NONE && (record->holders || record->may_have_file)),
                 "an ended object lingers", slot);
     }
     REQUIRE(record->place != PLACE_DISK || record->may_have_file, "a spill file would be left behind", slot);
     if (in_memory(record->place))
-        REQUIRE(in_slab(store, record->place) ? slab_is_taken(store, record->place, record->size)
-                                              : heap_is_used(store, HEAP_PAGES, record->place, record->size,
-                                                             record->state == STATE_SEALED),
+        REQUIRE(in_slab(store, record->place)
+                    ? slab_is_taken(store, record->place, record->size)
+                    : heap_is_used(store, HEAP_PAGES, record->place, record->size,
+                                   record->state == STATE_SEALED || record->borrowers),
                 "an object lies in free or unreserved memory", slot);
     return POS_OK;
 }
@@ -178,8 +182,9 @@ static pos_status check_spill_files(pos_store *store) {
     int count;
     for (uint32_t cursor = 0; (count = pos_list(store, &cursor, infos, sizeof infos / sizeof *infos)) > 0;)
         for (const pos_object_info *info = infos; info < infos + count; info++) {
-            if (!info->is_spilled || info->is_draft || info->is_ended) continue;
-            pos_status status = inspect_spill_file(store, info->id, info->size);
+            if (!info->is_spilled || info->is_draft || (info->is_ended && !info->parents)) continue;
+            pos_status status =
+                inspect_spill_file(store, info->id | (info->is_ended ? POS_BYTES : 0), info->size);
             if (status == POS_BROKEN)
                 return fail(
                     status,

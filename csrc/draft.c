@@ -32,6 +32,20 @@ static void unlist_draft(store_view *draft) {
     if (draft->next) draft->next->previous = draft->previous;
 }
 
+bool draft_detach(store_view *view) {
+    if (!view_make_private(view)) return false;
+    unlist_draft(view);
+    return true;
+}
+
+/* Or the child would see what its parent writes later. */
+void draft_detach_all(pos_store *store) {
+    for (store_view *draft = store->drafts, *next; draft; draft = next) {
+        next = draft->next;
+        if (draft->draft == DRAFT_ALLOCATED) draft_detach(draft);
+    }
+}
+
 void draft_abandon_all(pos_store *store) {
     for (store_view *draft; (draft = store->drafts);) {
         draft->pinned &= draft->pin == USE_VIEW_PIN;
@@ -45,9 +59,12 @@ void draft_abandon_all(pos_store *store) {
 
 static pos_status link_children(pos_store *store, uint32_t slot, const pos_id *children, size_t count) {
     for (uint32_t position = 0, index; position < count; position++) {
+        uint32_t child = record_find_bytes(store, children[position]);
+        if (children[position] & POS_BYTES && !child) return fail_stale();
+        if (children[position] & POS_BYTES && RECORD(store, child)->borrowers == UINT16_MAX)
+            return fail(POS_FULL, "%u objects already share these bytes, which is the limit", UINT16_MAX);
         pos_status status = link_add(store, children[position], id_of(store, slot), position, &index);
         if (status) return status;
-        uint32_t child = record_find(store, children[position]);
         if (child) record_settle(store, child);
     }
     RECORD(store, slot)->child_count = (uint32_t)count;
@@ -149,6 +166,13 @@ pos_status pos_write(pos_view *view, const uint64_t *offsets, char *const *sourc
     return status;
 }
 
+/* One call is several times faster than the caller's fault on each. */
+static void populate_small_pages(store_view *draft) {
+    if (in_memory(draft->place) &&
+        (draft->store->huge_pages_refused || !backing_uses_huge_pages(draft->store)))
+        os_populate(draft->public.data, draft->public.size);
+}
+
 static pos_status expose(store_view *draft, bool guarded) {
     if (draft->draft != DRAFT_OPEN) return fail_closed();
     if (draft->mapping.start || draft->copy) return POS_OK;
@@ -164,10 +188,7 @@ static pos_status expose(store_view *draft, bool guarded) {
     if (draft->writes_through) view_keep_pin(draft);
     pthread_mutex_unlock(&draft->store->gate);
     if (!draft->writes_through) return view_copy(draft);
-    /* With small pages, one call is several times faster than the caller's fault on each. */
-    if (in_memory(draft->place) &&
-        (draft->store->huge_pages_refused || !backing_uses_huge_pages(draft->store)))
-        os_populate(draft->public.data, draft->public.size);
+    populate_small_pages(draft);
     return POS_OK;
 }
 
@@ -266,6 +287,49 @@ void pos_discard(pos_view *view) {
 void pos_view_close(pos_view *view) {
     pos_discard(view);
     if (view) view_free((store_view *)view);
+}
+
+/* An allocation is never sealed. It ends at once, and lives on as bytes that are pinned or borrowed. */
+static bool turn_into_allocation(store_view *draft, bool zeroed) {
+    pos_store *store = draft->store;
+    uint64_t size = draft->public.size;
+    if (!zeroed) draft->target.extent.dirty_size = 0;
+    if (!copy_fill(store, &draft->target, &NO_PIECES, size) || store_enter(store)) return false;
+    note_backed(draft);
+    record_end(store, slot_of(draft->public.id));
+    store_leave(store);
+    /* Mapped twice, the pages would count twice in the process's resident size. */
+    os_drop_pages(BYTES_AT(store, draft->place), size);
+
+    pthread_mutex_lock(&store->gate);
+    if ((draft->writes_through = view_map(draft, true))) {
+        view_keep_pin(draft);
+        view_index(draft);
+    }
+    if ((draft->is_allocation = draft->is_indexed)) draft->draft = DRAFT_ALLOCATED;
+    pthread_mutex_unlock(&store->gate);
+    if (draft->is_allocation) populate_small_pages(draft);
+    return draft->is_allocation;
+}
+
+void *pos_allocate(pos_store *store, uint64_t size, int zeroed) {
+    pos_view *draft;
+    if (size <= POS_SMALL_MAX || !view_may_map() || pos_create(store, size, ROOM_IF_FREE, NULL, 0, &draft))
+        return NULL;
+    if (turn_into_allocation((store_view *)draft, zeroed)) return draft->data;
+    pos_view_close(draft);
+    return NULL;
+}
+
+int pos_free(pos_store *store, void *data) {
+    if ((uintptr_t)data % store->label.page_size) return false;
+    pthread_mutex_lock(&store->gate);
+    store_view *view = view_around(store, data, 1);
+    bool is_ours = view && view->is_allocation && view->public.data == data;
+    if (is_ours && view->draft != DRAFT_NONE) unlist_draft(view);
+    pthread_mutex_unlock(&store->gate);
+    if (is_ours) view_free(view);
+    return is_ours;
 }
 
 static uint64_t sum_of(const uint64_t *sizes, size_t count) {

@@ -45,14 +45,16 @@ static pos_status count_link(pos_store *store, uint32_t index, void *argument) {
     survey *state = argument;
     const shared_link *link = LINK(store, index);
     if (state->has_stopped || !is_idle_link(store, state, link)) return POS_OK;
-    uint32_t slot = record_find(store, link->target);
+    uint32_t slot = record_find_bytes(store, link->target);
     if (!slot || slot >= state->slot_end || state->counts[slot].is_forgotten) return POS_OK;
 
     link_count *own = &state->counts[slot];
     const shared_record *record = RECORD(store, slot);
     *own =
         (link_count){.idle_links = own->pass == state->pass ? own->idle_links + 1 : 1, .pass = state->pass};
-    if (own->idle_links < record->tickets + record->parents || record_is_held_or_named(record)) return POS_OK;
+    uint32_t links =
+        record->borrowers + (record->state == STATE_SEALED ? record->tickets + record->parents : 0);
+    if (own->idle_links < links || record_is_held_or_named(record)) return POS_OK;
     own->is_forgotten = true;
     state->found_a_parent |= record->child_count != 0;
     return record->list == LIST_IDLE_LARGE ? move_out(store, slot, state) : POS_OK;

@@ -36,6 +36,7 @@ static void before_fork(void) {
     pthread_mutex_lock(&open_stores_lock);
     for (pos_store *store = open_stores; store; store = store->next_open) {
         pthread_mutex_lock(&store->gate);
+        draft_detach_all(store);
         if (!prepare_child(store)) set_anchor_inherited(store, true);
     }
 }
@@ -69,7 +70,7 @@ static void after_fork_in_child(void) {
         for (uint32_t slot = 1; slot < store->used_slot_end; slot++)
             if (store->uses[slot][USE_CALL_PIN]) store->uses[slot][USE_CALL_PIN] = 0;
         draft_abandon_all(store);
-        spare_forget_parent(store);
+        pagemap_close(store);
         store->populated.end = 0; /* the kernel gives a child no page tables for a shared file */
         pthread_mutex_unlock(&store->gate);
     }

@@ -9,7 +9,7 @@ static void describe(pos_store *store, uint32_t slot, pos_object_info *info) {
         .holders = record->holders,
         .viewers = record->pinners,
         .tickets = record->tickets,
-        .parents = record->parents,
+        .parents = (record->state == STATE_ENDED ? 0 : record->parents) + record->borrowers,
         .children = record->child_count,
         .is_draft = record->state == STATE_DRAFT,
         .is_ended = record->state == STATE_ENDED,
@@ -24,15 +24,15 @@ pos_status inspect_spill_file(pos_store *store, pos_id id, uint64_t size) {
     /* A delete may have removed it meanwhile. */
     pos_status status = store_enter(store);
     if (status) return status;
-    bool is_sealed = record_find(store, id);
+    bool is_there = record_find_bytes(store, id);
     store_leave(store);
-    return is_sealed ? spill_verify(store, id, size) : fail_stale();
+    return is_there ? spill_verify(store, id, size) : fail_stale();
 }
 
 pos_status pos_describe(pos_store *store, pos_id id, pos_object_info *info) {
     pos_status status = store_enter(store);
     if (status) return status;
-    uint32_t slot = record_find(store, id);
+    uint32_t slot = record_find_bytes(store, id);
     if (slot) describe(store, slot, info);
     store_leave(store);
     if (!slot) return fail_stale();

@@ -7,6 +7,7 @@
  * hold      a bit that says a process has a Ref: it keeps the object alive
  * pin       a bit that says a process uses the bytes: it keeps them in place
  * link      a hold that belongs to no process: a ticket, or an object's hold on its child
+ * home      an object whose bytes others *borrow*, by a link that keeps those bytes but not the object
  * stranded  kept by tickets alone
  * outsider  a process to which the spill folder's path means another place, as in another container
  * extent    a run of units in a heap
@@ -39,7 +40,7 @@
 
 #define SLOT_BITS 24
 #define SLOT_MASK ((1u << SLOT_BITS) - 1)
-#define GENERATION_MAX ((UINT64_C(1) << (63 - SLOT_BITS)) - 1)
+#define GENERATION_MAX ((UINT64_C(1) << (62 - SLOT_BITS)) - 1) /* the bit above is POS_BYTES */
 #define PROCESS_LIMIT 4096
 #define CAPACITY_MAX (UINT64_C(1) << 44)
 #define OBJECT_SIZE_MAX (UINT64_C(1) << 47)
@@ -93,7 +94,9 @@ typedef struct {
     uint8_t is_mutable;
     uint8_t pinned_again; /* since a spill began; means nothing at other times */
     /* derived */
-    uint32_t holders, pinners, tickets, parents;
+    uint16_t holders, unused;
+    uint16_t pinners, borrowers; /* earlier releases read both as pins, and so leave the bytes alone */
+    uint32_t tickets, parents;
     uint32_t name, first_child, first_ticket;
     uint32_t previous, next;
     uint8_t name_is_weak;
@@ -102,7 +105,7 @@ typedef struct {
 } shared_record;
 
 typedef struct {
-    _Atomic pos_id target; /* 0 if the link is free */
+    _Atomic pos_id target; /* 0 if the link is free; with POS_BYTES if it borrows */
     pos_id parent;         /* 0 for a ticket */
     uint64_t generation;
     union {

@@ -2,7 +2,7 @@
 #include "store.h"
 
 static pos_id redeem(pos_store *store, pos_id id, pos_id ticket) {
-    uint32_t slot = record_find(store, id), index = slot_of(ticket);
+    uint32_t slot = record_find_bytes(store, id), index = slot_of(ticket);
     pos_status status = slot ? mark_take(store, slot, USE_HOLD) : fail_stale();
     if (!status && index && index < COUNT(store, TABLE_LINKS)) {
         const shared_link *link = LINK(store, index);

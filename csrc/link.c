@@ -12,7 +12,7 @@ static uint16_t present_second(pos_store *store) { return (uint16_t)(store->head
 
 void link_index(pos_store *store, uint32_t index) {
     shared_link *link = LINK(store, index);
-    uint32_t *first = list_of(store, link), target = record_find(store, link->target);
+    uint32_t *first = list_of(store, link), target = record_find_bytes(store, link->target);
     link->previous = 0;
     link->next = *first;
     if (*first) LINK(store, *first)->previous = index;
@@ -20,6 +20,8 @@ void link_index(pos_store *store, uint32_t index) {
     if (!link->parent) {
         RECORD(store, target)->tickets++;
         DERIVED(store)->tickets++;
+    } else if (target && link->target & POS_BYTES) {
+        RECORD(store, target)->borrowers++;
     } else if (target) {
         RECORD(store, target)->parents++;
     }
@@ -60,8 +62,10 @@ void link_remove(pos_store *store, uint32_t index) {
         RECORD(store, slot_of(link->target))->tickets--;
         DERIVED(store)->tickets--;
     } else {
-        uint32_t child = record_find(store, link->target);
-        if (child && !--RECORD(store, child)->parents) record_unsettle(store, child);
+        uint32_t child = record_find_bytes(store, link->target);
+        shared_record *record = RECORD(store, child);
+        if (child && !(link->target & POS_BYTES ? --record->borrowers : --record->parents))
+            record_unsettle(store, child);
     }
     link_free(store, index);
 }

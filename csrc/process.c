@@ -6,7 +6,7 @@ shared_marks *process_marks(pos_store *store, uint32_t process) {
     return (shared_marks *)BYTES_AT(store, store->plan.marks_offset + process * store->plan.marks_stride);
 }
 
-uint32_t *mark_count(shared_record *record, mark_kind kind) {
+uint16_t *mark_count(shared_record *record, mark_kind kind) {
     return kind == MARK_HOLD ? &record->holders : &record->pinners;
 }
 
@@ -26,7 +26,7 @@ static void set_mark(pos_store *store, uint32_t process, uint32_t slot, mark_kin
     _Atomic uint64_t *word = &process_marks(store, process)[slot / 64].bits[kind];
     uint64_t bit = UINT64_C(1) << slot % 64;
     COMMIT(*word, set ? *word | bit : *word & ~bit);
-    *mark_count(RECORD(store, slot), kind) += set ? 1 : UINT32_MAX;
+    *mark_count(RECORD(store, slot), kind) += set ? 1 : UINT16_MAX;
     record_settle(store, slot);
 }
 

@@ -16,6 +16,14 @@ uint32_t record_find(pos_store *store, pos_id id) {
     return slot && RECORD(store, slot)->state == STATE_SEALED ? slot : 0;
 }
 
+uint32_t record_find_bytes(pos_store *store, pos_id id) {
+    if (!(id & POS_BYTES)) return record_find(store, id);
+    uint32_t slot = record_find_any(store, id & ~POS_BYTES);
+    const shared_record *record = RECORD(store, slot);
+    return slot && record->state != STATE_DRAFT && record->place != PLACE_NONE && !record->is_mutable ? slot
+                                                                                                      : 0;
+}
+
 pos_status fail_stale(void) {
     return fail(
         POS_NOT_FOUND,
@@ -41,8 +49,16 @@ static void move_to_list(pos_store *store, uint32_t slot, record_list list) {
     derived->lists[list].last = slot;
 }
 
+static bool has_readers_to_come(const shared_record *record) {
+    return record->state == STATE_SEALED || record->borrowers;
+}
+
+static bool has_spent_bytes(const shared_record *record) {
+    return record->state == STATE_ENDED && !record->pinners && !record->borrowers;
+}
+
 static bool is_idle(const shared_record *record) {
-    return record->state == STATE_SEALED && !record->pinners && in_memory(record->place);
+    return has_readers_to_come(record) && !record->pinners && in_memory(record->place);
 }
 
 bool record_is_held_or_named(const shared_record *record) {
@@ -62,14 +78,14 @@ record_list record_due_list(pos_store *store, const shared_record *record) {
     /* A slot that has used up its generations retires, so that no id is ever given twice. */
     if (record->state == STATE_FREE) return record->generation < GENERATION_MAX ? LIST_FREE : LIST_NONE;
     if (is_idle(record)) return in_slab(store, record->place) ? LIST_IDLE_SMALL : LIST_IDLE_LARGE;
-    return record->state == STATE_ENDED && !record->pinners && record->may_have_file ? LIST_TRASH : LIST_NONE;
+    return has_spent_bytes(record) && record->may_have_file ? LIST_TRASH : LIST_NONE;
 }
 
 unsigned record_due_tallies(pos_store *store, const shared_record *record) {
-    if (record->state != STATE_SEALED) return 0;
+    if (!has_readers_to_come(record)) return 0;
     bool stranded = record->tickets && !record->parents && !record_is_held_or_named(record);
-    return 1u << TALLY_SEALED | (unsigned)(record->place == PLACE_DISK) << TALLY_SPILLED |
-           (unsigned)stranded << TALLY_STRANDED |
+    return (unsigned)(record->state == STATE_SEALED) << TALLY_SEALED |
+           (unsigned)(record->place == PLACE_DISK) << TALLY_SPILLED | (unsigned)stranded << TALLY_STRANDED |
            (unsigned)is_idle(record) << (in_slab(store, record->place) ? TALLY_IDLE_SMALL : TALLY_IDLE_LARGE);
 }
 
@@ -148,7 +164,7 @@ static void settle_one(pos_store *store, uint32_t slot) {
     if ((record->state == STATE_SEALED && !record_is_wanted(record)) ||
         (record->state == STATE_DRAFT && !record->pinners))
         end_one(store, slot);
-    if (record->state == STATE_ENDED && !record->pinners) {
+    if (has_spent_bytes(record)) {
         record_move(store, slot, PLACE_NONE);
         if (!record->holders && !record->may_have_file) {
             record->parents = 0; /* links to a deleted object stay, but name a generation that is past */

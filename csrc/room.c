@@ -161,6 +161,10 @@ pos_status room_make(pos_store *store, uint64_t size, unsigned flags, uint32_t *
             store_leave(store);
             continue;
         }
+        if (!status && flags & ROOM_IF_FREE) {
+            store_leave(store);
+            return fail(POS_FULL, "the store has no free memory for %lu bytes", size);
+        }
         uint32_t victim = !status && disk_has_room ? choose_victim(store, growth, spill_budget) : 0;
         if (!status && store->is_outsider) {
             store_leave(store);

@@ -15,7 +15,7 @@ typedef struct {
 
 static file_name name_of(pos_id id) {
     file_name name;
-    snprintf(name.text, sizeof name.text, "%lx", (unsigned long)id);
+    snprintf(name.text, sizeof name.text, "%lx", (unsigned long)(id & ~POS_BYTES));
     return name;
 }
 

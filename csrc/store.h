@@ -53,10 +53,13 @@ typedef struct {
     file_mapping kept[SPARES_MAX]; /* oldest first */
     unsigned count;
     uint64_t bytes;
-    os_file pagemap; /* all zero unless pagemap_fd is open */
-    int pagemap_fd;
-    bool refused;
 } spare_mappings;
+
+typedef struct {
+    os_file file; /* all zero unless fd is open */
+    int fd;
+    bool refuses_scans;
+} page_map;
 
 typedef struct {
     _Atomic uint32_t *word; /* NULL if nobody is to be woken */
@@ -95,7 +98,9 @@ struct pos_store {
     deferred_drop *deferred;
     size_t deferred_count, deferred_room;
     store_view *drafts;
+    void *homes; /* a tsearch tree of the views that can be borrowed from, by address */
     spare_mappings spares;
+    page_map pagemap;
     name_wake due_wake;
     bool must_relieve_tables;
     int64_t ceiling_measured_ms, next_trim_ms, next_reap_ms, next_relief_ms;
@@ -185,6 +190,9 @@ static inline bool in_slab(pos_store *store, uint64_t offset) {
 /* record.c */
 uint32_t record_find(pos_store *store, pos_id id);     /* the slot of a sealed object, or 0 */
 uint32_t record_find_any(pos_store *store, pos_id id); /* in any state but free */
+/* Like record_find, but for an id with POS_BYTES the slot of any immutable object that still has its bytes.
+ */
+uint32_t record_find_bytes(pos_store *store, pos_id id);
 pos_status fail_stale(void);
 pos_status record_spare(pos_store *store, uint32_t *slot);
 void record_begin(pos_store *store, uint32_t slot, uint64_t size, uint64_t place, unsigned flags);
@@ -247,7 +255,7 @@ pos_status mark_reserve(pos_store *store, uint32_t process, uint32_t slot);
 pos_status mark_take(pos_store *store, uint32_t slot, use_kind kind); /* cannot fail after mark_reserve */
 void mark_drop(pos_store *store, uint32_t slot, use_kind kind);
 bool mark_is_used(pos_store *store, uint32_t slot, mark_kind kind); /* by this process */
-uint32_t *mark_count(shared_record *record, mark_kind kind);
+uint16_t *mark_count(shared_record *record, mark_kind kind);
 #define FOR_EACH_MARK(store, process, kind, slot)                                                            \
     for (uint32_t word_ = 0; word_ < PROCESS(store, process)->mark_bytes / sizeof(shared_marks); word_++)    \
         for (uint64_t bits_ = process_marks(store, process)[word_].bits[kind], slot;                         \
@@ -282,10 +290,14 @@ pos_status spill_open_whole(pos_store *store, pos_id id, uint64_t size, int flag
  * the answer stands only if the object is still sealed afterwards. */
 pos_status spill_verify(pos_store *store, pos_id id, uint64_t size);
 
+/* pagemap.c (unlocked, with the gate). For whole pages of a private mapping; false in doubt. */
+bool pagemap_scan_unwritten(pos_store *store, const char *start, uint64_t size); /* quick, from Linux 6.7 */
+bool pagemap_is_unwritten(pos_store *store, const char *start, uint64_t size);   /* on any kernel */
+void pagemap_close(pos_store *store);
+
 /* spare.c (unlocked). Only for private mappings of the store's own file. */
 bool spare_take(pos_store *store, file_mapping *wanted);  /* by its offset and size */
 bool spare_keep(pos_store *store, file_mapping *mapping); /* if not, the caller unmaps it */
-void spare_forget_parent(pos_store *store);               /* in a forked child, with the gate */
 void spare_release_all(pos_store *store);
 
 /* access.c: the way in and out for every public call (unlocked) */
@@ -312,6 +324,7 @@ void fork_watch(pos_store *store);
 void fork_unwatch(pos_store *store);
 
 /* room.c */
+#define ROOM_IF_FREE 0x80000000u /* a flag: fail rather than spill or go to disk */
 /* Starts a draft record without leaving the lock, or sets *slot to 0 if room must be made first. */
 pos_status room_try(pos_store *store, uint64_t size, unsigned flags, uint32_t *slot, heap_extent *extent);
 /* Unlocked. On success it returns inside the lock, with a draft record in memory or on disk. */
@@ -343,7 +356,7 @@ typedef struct {
 bool copy_fill(pos_store *store, copy_target *target, const copy_pieces *pieces, uint64_t end);
 
 /* view.c (unlocked) */
-typedef enum { DRAFT_NONE, DRAFT_OPEN, DRAFT_FROZEN } draft_state;
+typedef enum { DRAFT_NONE, DRAFT_OPEN, DRAFT_FROZEN, DRAFT_ALLOCATED } draft_state;
 struct store_view {
     pos_view public;
     pos_store *store;
@@ -354,6 +367,8 @@ struct store_view {
     bool copy_stands_in; /* for a mapping that could not be had */
     file_mapping mapping;
     bool may_be_spared; /* its mapping has been private, and of the store's file, all along */
+    bool is_indexed;    /* in store->homes */
+    bool is_allocation;
 
     /* Drafts only. */
     _Atomic draft_state draft;
@@ -362,6 +377,10 @@ struct store_view {
     copy_target target;
     store_view *previous, *next;
 };
+bool view_may_map(void);
+pos_status view_read(store_view *view, uint64_t offset, void *to, uint64_t size); /* its object's own bytes */
+store_view *view_around(pos_store *store, const void *data, uint64_t size);       /* needs the gate */
+void view_index(store_view *view);                                                /* likewise; may fail */
 pos_status view_new(pos_store *store, store_view **view);
 bool view_map(store_view *view, bool shared);
 pos_status view_copy(store_view *view);
@@ -374,6 +393,8 @@ void view_free(store_view *view);
 pos_status inspect_spill_file(pos_store *store, pos_id id, uint64_t size);
 
 /* draft.c */
+bool draft_detach(store_view *view);      /* with the gate: an allocation stops writing to its home */
+void draft_detach_all(pos_store *store);  /* with the gate, before a fork */
 void draft_abandon_all(pos_store *store); /* unlocked, in a forked child */
 
 #endif

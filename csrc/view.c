@@ -1,6 +1,7 @@
 /* Reading objects: a copy if that is cheaper, else a private mapping that pins the object. */
 #include <errno.h>
 #include <fcntl.h>
+#include <search.h>
 #include <stdlib.h>
 
 #include "store.h"
@@ -9,7 +10,7 @@ static _Atomic uint64_t mappings;
 
 /* At the limit even malloc fails, so once the process has seven eighths of it, views are copies.
  * Counting is slow, so each count allows half of what it found free. */
-static bool may_map(void) {
+bool view_may_map(void) {
     static _Atomic uint64_t allowed = 64;
     static _Atomic int64_t next_count_ms;
     if (mappings < allowed) return true;
@@ -23,17 +24,42 @@ static bool may_map(void) {
     return more;
 }
 
-static pos_status read_bytes(pos_store *store, pos_id id, uint64_t place, void *to, uint64_t size) {
+static pos_status read_bytes(pos_store *store, pos_id id, uint64_t place, uint64_t offset, void *to,
+                             uint64_t size) {
     if (in_memory(place)) {
-        memcpy(to, BYTES_AT(store, place), size);
+        memcpy(to, BYTES_AT(store, place + offset), size);
         return POS_OK;
     }
     int fd;
-    pos_status status = spill_open_whole(store, id, size, O_RDONLY, &fd);
+    pos_status status = spill_open_whole(store, id, offset + size, O_RDONLY, &fd);
     if (status) return status;
-    int error = os_read(fd, to, size, 0);
+    int error = os_read(fd, to, size, offset);
     os_close(fd);
     return error ? fail_system(error, "read a spill file") : POS_OK;
+}
+
+pos_status view_read(store_view *view, uint64_t offset, void *to, uint64_t size) {
+    return read_bytes(view->store, view->public.id, view->place, offset, to, size);
+}
+
+/* Views never overlap, so one that overlaps the key is the one that is sought. */
+static int compare_addresses(const void *left, const void *right) {
+    const pos_view *one = left, *other = right;
+    uintptr_t start = (uintptr_t)one->data, other_start = (uintptr_t)other->data;
+    return start + one->size <= other_start ? -1 : other_start + other->size <= start;
+}
+
+void view_index(store_view *view) {
+    store_view **entry = tsearch(view, &view->store->homes, compare_addresses);
+    view->is_indexed = entry && *entry == view;
+}
+
+store_view *view_around(pos_store *store, const void *data, uint64_t size) {
+    store_view **entry =
+        tfind(&(pos_view){.data = (void *)data, .size = 1}, &store->homes, compare_addresses);
+    if (!entry) return NULL;
+    const pos_view *found = &(*entry)->public;
+    return size <= found->size - (uint64_t)((const char *)data - (char *)found->data) ? *entry : NULL;
 }
 
 pos_status view_new(pos_store *store, store_view **view) {
@@ -72,7 +98,7 @@ bool view_map(store_view *view, bool shared) {
     view->mapping.size = ROUND_UP(start + view->public.size, step) - view->mapping.offset;
     view->may_be_spared = !shared && in_memory(view->place);
     bool reused = view->may_be_spared && spare_take(view->store, &view->mapping);
-    if (!reused && (shared || may_map())) view->mapping.start = map_file(view, shared);
+    if (!reused && (shared || view_may_map())) view->mapping.start = map_file(view, shared);
     if (!view->mapping.start) return false;
     view->mapping.opened_at = os_now_seconds();
     mappings++;
@@ -82,7 +108,7 @@ bool view_map(store_view *view, bool shared) {
 
 pos_status view_copy(store_view *view) {
     if (posix_memalign(&view->copy, 64, view->public.size)) return fail_system(ENOMEM, "copy an object");
-    pos_status status = read_bytes(view->store, view->public.id, view->place, view->copy, view->public.size);
+    pos_status status = view_read(view, 0, view->copy, view->public.size);
     if (status) free(view->copy);
     view->public.data = view->copy = status ? NULL : view->copy;
     return status;
@@ -116,6 +142,11 @@ void view_unpin(store_view *view) {
 }
 
 void view_free(store_view *view) {
+    if (view->is_indexed) {
+        pthread_mutex_lock(&view->store->gate);
+        tdelete(view, &view->store->homes, compare_addresses);
+        pthread_mutex_unlock(&view->store->gate);
+    }
     if (view->mapping.start) {
         if (!view->may_be_spared || !spare_keep(view->store, &view->mapping))
             os_unmap(view->mapping.start, view->mapping.size);
@@ -134,7 +165,7 @@ static pos_status pin(store_view *view, bool *is_mutable) {
     pos_store *store = view->store;
     pos_status status = store_enter(store);
     if (status) return status;
-    uint32_t slot = record_find(store, view->public.id);
+    uint32_t slot = record_find_bytes(store, view->public.id);
     if (!(status = slot ? mark_take(store, slot, USE_CALL_PIN) : fail_stale())) {
         view->pinned = true;
         view->public.size = RECORD(store, slot)->size;
@@ -174,6 +205,7 @@ pos_status pos_map(pos_store *store, pos_id id, unsigned flags, pos_view **opene
     }
     pthread_mutex_lock(&store->gate);
     if (view->pinned) view_keep_pin(view);
+    if (view->mapping.start && !(flags & POS_MAP_SHARED)) view_index(view);
     pthread_mutex_unlock(&store->gate);
     *opened = &view->public;
     return POS_OK;
@@ -193,20 +225,21 @@ static pos_status read_small(pos_store *store, uint32_t slot, void *buffer, uint
 pos_status pos_read_into(pos_store *store, pos_id id, void *buffer, uint64_t size) {
     pos_status status = store_enter(store);
     if (status) return status;
-    uint32_t slot = record_find(store, id);
+    uint32_t slot = record_find_bytes(store, id);
     bool pinned = (status = read_small(store, slot, buffer, size)) == POS_SLOW &&
                   !(status = mark_take(store, slot, USE_CALL_PIN));
     uint64_t place = pinned ? RECORD(store, slot)->place : PLACE_NONE;
     store_leave(store);
     if (!pinned) return status;
-    status = read_bytes(store, id, place, buffer, size);
+    status = read_bytes(store, id, place, 0, buffer, size);
     store_drop_mark(store, slot, USE_CALL_PIN);
     return status;
 }
 
 pos_status pos_try_read_into(pos_store *store, pos_id id, void *buffer, uint64_t size) {
     if (size > POS_SMALL_MAX || !store_try_enter(store)) return POS_SLOW;
-    return (pos_status)store_leave_at_once(store, read_small(store, record_find(store, id), buffer, size));
+    return (pos_status)store_leave_at_once(store,
+                                           read_small(store, record_find_bytes(store, id), buffer, size));
 }
 
 pos_status pos_try_read_named(pos_store *store, const char *name, void *buffer, uint64_t *size) {

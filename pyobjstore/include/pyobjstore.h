@@ -95,6 +95,28 @@ pos_id pos_put(pos_store *store, const char *head, uint64_t head_size, const cha
 pos_id pos_put_parts(pos_store *store, char *const *parts, const uint64_t *sizes, size_t count,
                      const pos_naming *naming);
 
+/* ---- Bytes that objects share. docs/formats/values.md says how a frame names them. ----
+ * `id | POS_BYTES` stands for an object's bytes alone, in calls that hold, describe or read. Among a draft's
+ * children it *borrows* them: they stay while the new object lives, even if their *home* is deleted. */
+
+#define POS_BYTES 0x4000000000000000
+#define POS_BORROW_MIN 65536 /* a smaller buffer is not worth looking for */
+
+typedef struct {
+    pos_id home; /* with POS_BYTES */
+    uint64_t home_size, offset;
+} pos_range;
+
+/* Whether this memory lies in a private mapping of an object, or comes from pos_allocate. */
+int pos_locate(pos_store *store, const void *data, uint64_t size, pos_range *range);
+/* Whether it is also sure to equal its home's bytes. If so, later writes to it stay in this process. */
+int pos_may_borrow(pos_store *store, const void *data, uint64_t size);
+/* Page-aligned memory of the caller's own, which is a home from the start. NULL if the store has no room
+ * without spilling, or is busy. */
+void *pos_allocate(pos_store *store, uint64_t size, int zeroed);
+/* Returns 0, and does nothing, for an address that pos_allocate did not return. */
+int pos_free(pos_store *store, void *data);
+
 /* ---- Arrays, in the form that Python's put and get use. These two retry POS_BUSY themselves. ---- */
 
 typedef struct {

@@ -431,6 +431,49 @@ static int64_t destroy(scene *at) { return CALL(pos_destroy(at->store)); }
 #define WITH_HUGE_PAGES (64 * MB)
 #define TIGHT (700 * KB)
 
+/* ---- Shared bytes. trial.c reads every borrower's home, whatever has happened to it. ---- */
+
+/* Puts the target on this memory, if it is sure to be unwritten. A sweep may take away what makes it sure. */
+static int64_t put_borrower(scene *at, const void *data, uint64_t seed) {
+    pos_range range;
+    pos_view *draft;
+    bool borrows = data && pos_locate(at->store, data, at->size, &range) && pos_may_borrow(at->store, data, at->size);
+    REQUIRE(borrows || steps_upset_happened() || steps_refused & ~NO_PAGEMAP_SCAN);
+    TRY(pos_create(at->store, SMALL, 0, &range.home, borrows, &draft));
+    return released(at, fill_and_seal(draft, seed, &(pos_naming){TARGET, true, seed}));
+}
+
+static int64_t borrow_from_a_view(scene *at) {
+    pos_view *view;
+    TRY(pos_map(at->store, at->id, 0, &view));
+    int64_t result = put_borrower(at, view->data, NEW);
+    ((char *)view->data)[at->size / 2] ^= 1;
+    REQUIRE(!pos_may_borrow(at->store, view->data, at->size));
+    pos_view_close(view);
+    return result;
+}
+
+static int64_t put_an_allocation(scene *at, uint64_t seed) {
+    char *data = pos_allocate(at->store, at->size, true);
+    for (uint64_t i = 0; data && i < at->size; i++) REQUIRE(!data[i]);
+    if (data) payload_fill(data, at->size, seed);
+    int64_t result = put_borrower(at, data, seed);
+    if (data && result > 0) memset(data, 0xee, at->size); /* must never reach the home */
+    REQUIRE(!data || pos_free(at->store, data));
+    return result;
+}
+
+static int64_t borrow_from_an_allocation(scene *at) { return put_an_allocation(at, NEW); }
+
+static void name_a_borrower(scene *at) { at->id = MUST(put_an_allocation(at, OLD)); }
+
+static void borrow_from_one(scene *at) {
+    hold_one(at);
+    MUST(borrow_from_a_view(at));
+}
+
+static int64_t spill_a_home(scene *at) { return released(at, payload_put(at->store, at->size, NEW, NULL)); }
+
 const operation OPERATIONS[] = {
     {"put small", ROOMY, 200, NULL, put, ABSENT, ABSENT, PLAIN},
     {"put large", ROOMY, LARGE, NULL, put, ABSENT, ABSENT, PLAIN},
@@ -471,6 +514,12 @@ const operation OPERATIONS[] = {
     {"claim", ROOMY, SMALL, NULL, claim, ABSENT, NEW, PLAIN},
     {"claim a newer version", ROOMY, SMALL, name_one, claim, OLD, NEW, PLAIN},
     {"claim from the dead", ROOMY, MEDIUM, leave_a_dead_process, claim, ABSENT, NEW, PLAIN},
+    {"borrow from a view", ROOMY, LARGE, name_one, borrow_from_a_view, OLD, NEW, MAPS},
+    {"borrow from disk", TIGHT, MB, name_one, borrow_from_a_view, OLD, NEW, MAPS},
+    {"borrow from an allocation", ROOMY, LARGE, leave_warm_memory, borrow_from_an_allocation, ABSENT, NEW, MAPS},
+    {"delete a home that another borrows from", ROOMY, LARGE, borrow_from_one, delete, NEW, NEW, PLAIN},
+    {"delete the last borrower", ROOMY, LARGE, name_a_borrower, delete, OLD, ABSENT, PLAIN},
+    {"spill what only a borrower keeps", 760 * KB, LARGE, name_a_borrower, spill_a_home, OLD, OLD, SPILLS},
     {"spill to make room", TIGHT, LARGE, NULL, put_named, ABSENT, NEW, SPILLS},
     {"put on disk", TIGHT, MB, NULL, put_named, ABSENT, NEW, SPILLS},
     {"create on disk", TIGHT, MB, NULL, create, ABSENT, NEW, SPILLS},
