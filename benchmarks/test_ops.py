@@ -163,3 +163,34 @@ def test_load(bench, tmp_path):
     bench.row("Load a built op in a new process", us, [torch], target=2)
     bench.row("Load a built op: processes started", last["processes"], unit="", limit=0)
     bench.row("Call an op on a small array", last["call"])
+
+
+def our_cold_inline(folder):
+    from pyobjstore import ops
+
+    seconds, library = stopwatch(lambda: ops.load_inline(SOURCE, DECLARATION, cache_dir=folder))
+    assert works(library.scale)
+    return seconds
+
+
+def torch_cold_inline(folder):
+    import torch
+    from torch.utils import cpp_extension
+
+    os.environ["PATH"] = os.path.dirname(sys.executable) + os.pathsep + os.environ["PATH"]
+    source = "void scale(at::Tensor x, float k) { auto p = x.data_ptr<float>(); auto n = x.numel(); "
+    source += "while (n--) p[n] *= k; }"
+    seconds, module = stopwatch(
+        lambda: cpp_extension.load_inline("scale", source, functions=["scale"], build_directory=folder)
+    )
+    assert works(lambda x, _, k: module.scale(torch.from_numpy(x), k))
+    return seconds
+
+
+def test_cold_inline(bench, tmp_path_factory):
+    def empty():
+        return str(tmp_path_factory.mktemp("cache"))
+
+    us = Result("pyobjstore", [bench.run("pyobjstore", our_cold_inline, empty()).value for _ in range(3)])
+    torch = bench.run("torch load_inline", torch_cold_inline, empty(), needs=["torch", "ninja"])
+    bench.row("Compile and load an inline op, from a cold cache", us, [torch], target=10)

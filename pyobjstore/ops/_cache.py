@@ -18,6 +18,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import pyobjstore.limits
+from pyobjstore._system.atomic_files import whole_file
 from pyobjstore.errors import BuildError, InvalidArgumentError
 from pyobjstore.ops._checked_json import Fields, read_checked, value_digest, write_checked
 from pyobjstore.ops._inputs import file_digest, unchanged
@@ -30,6 +31,7 @@ _MANIFEST = "manifest"
 _NOTE_PREFIX = "verified-"
 _BUILD_PREFIX = "build-"
 _PRIVATE_PREFIX = "private-"
+_INLINE = "inline"
 _ABANDONED_SECONDS = 24 * 3600
 _CHOOSE_ANOTHER = "Choose another folder with cache_dir= or PYOBJSTORE_OP_CACHE"
 
@@ -52,10 +54,10 @@ class CacheEntry:
 
 def default_cache_dir() -> Path:
     """PYOBJSTORE_OP_CACHE if it is set, or else pyobjstore/ops in the user's cache folder."""
-    return Path(_locate(None))
+    return Path(locate(None))
 
 
-def _locate(cache_dir: StrPath | None) -> str:
+def locate(cache_dir: StrPath | None) -> str:
     if chosen := cache_dir or os.environ.get("PYOBJSTORE_OP_CACHE"):
         return absolute(os.path.expanduser(chosen))
     base = os.environ.get("XDG_CACHE_HOME", "")
@@ -68,7 +70,7 @@ def _locate(cache_dir: StrPath | None) -> str:
 
 def open_cache(cache_dir: StrPath | None) -> str:
     """Make the cache if need be, and check that code may be loaded from it."""
-    cache = _locate(cache_dir)
+    cache = locate(cache_dir)
     try:
         if not os.path.isdir(cache):
             os.makedirs(cache, mode=0o700, exist_ok=True)
@@ -91,6 +93,26 @@ def open_cache(cache_dir: StrPath | None) -> str:
 
 def unusable(cache: str, error: OSError) -> BuildError:
     return BuildError(f"cannot write to the op cache {cache!r}: {error.strerror or error}. {_CHOOSE_ANOTHER}")
+
+
+def inline_source(cache: str, text: str, suffix: str) -> str:
+    """The path of a file with exactly this text, so that the compiler's line numbers are the user's."""
+    path = f"{cache}/{_INLINE}/{value_digest([text, suffix])}{suffix}"
+    content = text.encode(errors="surrogateescape")
+
+    def is_there() -> bool:
+        return os.path.exists(path) and Path(path).read_bytes() == content
+
+    try:
+        if not is_there():
+            # Writing it a second time would look like an edit to a build that had started.
+            with locked(os.path.dirname(path), keep_waiting=lambda owner: True):
+                if not is_there():
+                    with whole_file(path) as fd, open(fd, "wb", closefd=False) as file:
+                        file.write(content)
+    except OSError as error:
+        raise unusable(cache, error) from error
+    return path
 
 
 def _children(folder: str, prefix: str = "") -> list[str]:
@@ -134,6 +156,13 @@ def find_build(request_folder: str) -> Build | None:
     return next(filter(None, map(_usable_build, folders)), None)
 
 
+def intact_build(library: str) -> Build | None:
+    """The build that has this file, whatever has become of its inputs."""
+    folder = os.path.dirname(library)
+    manifest = read_checked(f"{folder}/{_MANIFEST}")
+    return Build(library, manifest) if manifest and _is_intact(folder, manifest) else None
+
+
 def _last_used(folder: str) -> float:
     try:
         return os.stat(folder).st_mtime
@@ -143,7 +172,7 @@ def _last_used(folder: str) -> float:
 
 @contextlib.contextmanager
 def private_folder(request_folder: str) -> Iterator[str]:
-    folder = f"{request_folder}/{_PRIVATE_PREFIX}{_host()}-{os.getpid()}-{os.urandom(8).hex()}"
+    folder = f"{request_folder}/{_PRIVATE_PREFIX}{host()}-{os.getpid()}-{os.urandom(8).hex()}"
     os.makedirs(folder)
     try:
         yield folder
@@ -151,7 +180,7 @@ def private_folder(request_folder: str) -> Iterator[str]:
         shutil.rmtree(folder, ignore_errors=True)
 
 
-def _host() -> str:
+def host() -> str:
     """Identifies this machine and PID namespace, since a pid means nothing outside them."""
     return value_digest([os.uname().nodename, os.stat("/proc/self/ns/pid").st_ino])[:8]
 
@@ -160,9 +189,9 @@ def remove_abandoned(request_folder: str) -> None:
     """Remove dead builders' folders. Our lock does not prove them dead: some file systems ignore locks."""
     for folder in _children(request_folder, _PRIVATE_PREFIX):
         with contextlib.suppress(OSError, ValueError):
-            _, host, pid, _ = os.path.basename(folder).split("-")
+            _, its_host, pid, _ = os.path.basename(folder).split("-")
             is_old = time.time() - os.stat(folder).st_mtime > _ABANDONED_SECONDS
-            if is_old or (host == _host() and not _is_running(int(pid))):
+            if is_old or (its_host == host() and not _is_running(int(pid))):
                 shutil.rmtree(folder, ignore_errors=True)
 
 
@@ -206,7 +235,7 @@ def _request_folders(cache_dir: StrPath | None) -> list[str]:
     """The cache may be in a folder with other things, so only what looks like ours counts."""
     return [
         path
-        for path in _children(_locate(cache_dir))
+        for path in _children(locate(cache_dir))
         if re.fullmatch(r"\w*-[0-9a-f]{32}", os.path.basename(path))
         and not os.path.islink(path)
         and (os.path.isfile(f"{path}/lock") or _children(path, _BUILD_PREFIX))
@@ -262,14 +291,25 @@ def prune_cache(
                 continue
         doomed.setdefault(os.path.dirname(os.path.dirname(entry.path)), []).append(entry)
     try:
-        return [
+        removed = [
             entry
             for request_folder, entries in doomed.items()
             if _prune_request_folder(request_folder, entries)
             for entry in entries
         ]
+        _prune_inline_sources(locate(cache_dir))
+        return removed
     except OSError as error:
-        raise unusable(_locate(cache_dir), error) from error
+        raise unusable(locate(cache_dir), error) from error
+
+
+def _prune_inline_sources(cache: str) -> None:
+    """A request's folder is named after its source, so one with no such folder has no build."""
+    for path in _children(f"{cache}/{_INLINE}"):
+        name = re.fullmatch(r"([0-9a-f]{32})\.c(pp)?", os.path.basename(path))
+        if name and not _children(cache, name[1]):
+            with contextlib.suppress(FileNotFoundError):
+                os.unlink(path)
 
 
 def _prune_request_folder(request_folder: str, entries: list[CacheEntry]) -> bool:

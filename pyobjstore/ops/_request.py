@@ -56,9 +56,9 @@ class Request:
     def __init__(
         self, sources: StrPath | Iterable[StrPath], flags: Iterable[StrPath], link_flags: Iterable[StrPath]
     ) -> None:
-        self.sources = _source_paths(sources)
-        self.flags = [*_arguments("flags", flags), "-I" + pyobjstore.get_include()]
-        self.link_flags = _variable("LDFLAGS") + _arguments("link_flags", link_flags)
+        self.sources = source_paths(sources)
+        self.flags = [*checked_arguments("flags", flags), "-I" + pyobjstore.get_include()]
+        self.link_flags = _variable("LDFLAGS") + checked_arguments("link_flags", link_flags)
         # C before C++: the last one links.
         self.compilers = [_find_compiler(cxx) for cxx in sorted({is_cxx(path) for path in self.sources})]
 
@@ -96,7 +96,7 @@ def is_cxx(source: str) -> bool:
     return source.endswith(_CXX_SUFFIXES)
 
 
-def _source_paths(sources: StrPath | Iterable[StrPath]) -> list[str]:
+def source_paths(sources: StrPath | Iterable[StrPath]) -> list[str]:
     listed = [sources] if isinstance(sources, (str, bytes, os.PathLike)) else sources
     paths = list(dict.fromkeys(map(absolute, listed)))
     if not paths:
@@ -128,7 +128,7 @@ def _source_digest(path: str) -> str:
         raise BuildError(f"cannot read the source file {path!r}: {error.strerror}") from error
 
 
-def _arguments(parameter: str, words: Iterable[StrPath]) -> list[str]:
+def checked_arguments(parameter: str, words: Iterable[StrPath]) -> list[str]:
     if isinstance(words, (str, bytes)):
         raise InvalidArgumentError(
             f"{parameter} must be a list with one argument an item, not the string {words!r}"

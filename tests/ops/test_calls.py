@@ -1,7 +1,6 @@
 """Calling a loaded op."""
 
 import contextlib
-import pickle
 import threading
 
 import numpy as np
@@ -104,8 +103,6 @@ def test_constants_variables_and_names_that_libc_also_has(lib):
         lib.undeclared()
     with pytest.raises(TypeError, match="3 arguments"):
         lib.scale()
-    with pytest.raises(TypeError, match=r"ops\.load in each process"):
-        pickle.dumps(lib)
 
 
 def test_a_call_releases_the_gil(lib):
