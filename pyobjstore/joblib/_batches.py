@@ -1,0 +1,149 @@
+"""Packs a batch of tasks, and runs it in a worker.
+
+A batch is one pickle, as under loky, unless it has large arrays. joblib sizes batches by the clock, so a task
+that wrote to an array would change the results of an unknown number of others. Each gets its own instead.
+"""
+
+from __future__ import annotations
+
+import functools
+import weakref
+from typing import Any
+
+import numpy as np
+
+from pyobjstore import Error, Ref, put, serialize
+from pyobjstore._codecs import script
+from pyobjstore._tasks.for_multiprocessing import Lender
+from pyobjstore._tasks.sending import CodePickler, subjects_of, value_of
+from pyobjstore._tasks.workers import Parcel
+from pyobjstore.joblib import _memmaps
+from pyobjstore.joblib._internals import Call
+
+_ARRAYS = (np.ndarray, np.memmap)
+_SIMPLE = frozenset({type(None), bool, int, float, str, np.int64, np.float64})
+
+Spelled = tuple[Any, list[str]]  # a Parcel
+# A call whose parts are its function, then its arguments. It has the index of a pickle with a list of them,
+# and by position the simple parts and the tokens of the large arrays that are left out there. Then keywords.
+Task = tuple[int, dict[int, Any], dict[int, str], tuple[str, ...]]
+
+
+class LargeArrays:
+    """Those that one call of a Parallel has met. Each is stored once, while it and the call last."""
+
+    def __init__(self, max_nbytes: int | None) -> None:
+        self._max_nbytes = max_nbytes
+        self._stored: dict[int, tuple[Ref[Any], object]] = {}
+
+    def includes(self, obj: Any) -> bool:
+        if type(obj) not in _ARRAYS or self._max_nbytes is None or obj.nbytes <= self._max_nbytes:
+            return False
+        return not obj.dtype.hasobject and _memmaps.file_behind(obj) is None
+
+    def ref_of(self, array: Any) -> Ref[Any]:
+        key, stored = id(array), self._stored
+        if key not in stored:
+            stored[key] = put(array), weakref.ref(array, lambda _: stored.pop(key, None))
+        return stored[key][0]
+
+    def clear(self) -> None:
+        self._stored.clear()
+
+
+class PackedBatch:
+    """`arguments` are for `run`. They only name stored objects and pipes, which live as long as this does."""
+
+    def __init__(self, calls: list[Call], arrays: LargeArrays) -> None:
+        self._arrays = arrays
+        self._lender = Lender()
+        self._kept: list[object] = []
+        self.arguments: tuple[list[Spelled], list[Task] | None]
+        try:
+            self.arguments = [self._pickle(calls, calls, may_store=len(calls) == 1)], None
+        except _SharesLargeArray:
+            self.arguments = self._pack_apart(calls)
+
+    def _pack_apart(self, calls: list[Call]) -> tuple[list[Spelled], list[Task]]:
+        pickles: list[Spelled] = []
+        tasks: list[Task] = []
+        indexes: dict[tuple[int, ...], int] = {}
+        token_of = functools.cache(self._token_of)
+        for call in calls:
+            function, args, kwargs = call
+            parts, simple, tokens = [function, *args, *kwargs.values()], {}, {}
+            for position, part in enumerate(parts):
+                if type(part) in _SIMPLE:
+                    simple[position], parts[position] = part, None
+                elif self._arrays.includes(part):
+                    tokens[position], parts[position] = token_of(self._arrays.ref_of(part)), None
+            index = indexes.setdefault(tuple(map(id, parts)), len(pickles))
+            if index == len(pickles):
+                pickles.append(self._pickle(parts, [call], may_store=True))
+            tasks.append((index, simple, tokens, tuple(kwargs)))
+        return pickles, tasks
+
+    def _token_of(self, ref: Ref[Any]) -> str:
+        self._kept.append(ref)
+        return ref.token
+
+    def _pickle(self, value: object, calls: list[Call], may_store: bool) -> Spelled:
+        def make_pickler(*args: Any) -> _BatchPickler:
+            pickler = _BatchPickler(*args)
+            pickler.arrays, pickler.calls, pickler.may_store = self._arrays, calls, may_store
+            pickler.lender = self._lender
+            return pickler
+
+        parcel = Parcel.of(serialize(value, pickler=make_pickler))
+        self._kept.append(parcel)
+        return parcel.spell()
+
+
+class _SharesLargeArray(Error):
+    """Ends the attempt to pickle a batch's tasks together."""
+
+
+class _BatchPickler(CodePickler):
+    arrays: LargeArrays
+    calls: list[Call]
+    may_store: bool
+
+    def reducer_override(self, obj: Any) -> Any:
+        if type(obj) in _ARRAYS:
+            if self.arrays.includes(obj):
+                if not (self.may_store or self.builder.has_read_stream):  # which cannot be read again
+                    raise _SharesLargeArray
+                return value_of, (self.arrays.ref_of(obj),)
+            if obj.size and (whole := _memmaps.file_behind(obj)) is not None:
+                return _memmaps.reduce_view(obj, whole)
+        return super().reducer_override(obj)
+
+    def explain(self, obj: Any, error: Exception) -> str:
+        self.subjects = subjects_of(*self.calls[0]) if len(self.calls) == 1 else {"the tasks": self.calls}
+        return super().explain(obj, error)
+
+
+def run(pickles: list[Spelled], tasks: list[Task] | None) -> list[Any]:
+    parcels = [Parcel.spelled(*spelled) for spelled in pickles]
+    if tasks is not None:
+        return _run_apart(parcels, tasks)
+    return [function(*args, **kwargs) for function, args, kwargs in script.load_task(parcels[0].open)]
+
+
+def _run_apart(parcels: list[Parcel], tasks: list[Task]) -> list[Any]:
+    ref_of = functools.cache(Ref.from_token)
+    loaded, parts, results = None, [], []
+    for index, simple, tokens, keywords in tasks:
+        if index != loaded or parcels[index].held():
+            script.end_task()  # or the script's functions would keep their globals, arrays among them
+            script.begin_task()
+            loaded, parts = index, script.load_task(parcels[index].open)
+        arrays = {token: ref_of(token).get() for token in set(tokens.values())}
+        own = parts.copy()
+        for position, part in simple.items():
+            own[position] = part
+        for position, token in tokens.items():
+            own[position] = arrays[token]
+        end = len(own) - len(keywords)
+        results.append(own[0](*own[1:end], **dict(zip(keywords, own[end:], strict=True))))
+    return results
