@@ -45,8 +45,8 @@ static void relieve_tables(pos_store *store) {
 /* Returns whether another process was waiting. */
 static bool unlock(pos_store *store) {
     if (store->must_relieve_tables) relieve_tables(store);
-    name_wake wake = store->due_wake;
-    if (wake.word) store->due_wake = (name_wake){0};
+    pending_wake wake = store->due_wake;
+    if (wake.word) store->due_wake = (pending_wake){0};
     bool contended = lock_release(store);
     pthread_mutex_unlock(&store->gate);
     if (wake.word) wake_deliver(store, wake);

@@ -90,6 +90,26 @@ static pos_status check_names(pos_store *store, recount *counts) {
     return POS_OK;
 }
 
+/* Its links are known to form a list of the right length. */
+static pos_status check_queue(pos_store *store, uint32_t slot, uint32_t links) {
+    const shared_record *queue = RECORD(store, slot);
+    uint32_t maxsize = queue->queue.word >> QUEUE_MAXSIZE_SHIFT, last = 0;
+    REQUIRE(!maxsize || links <= maxsize, "a queue has more messages than its maxsize", slot);
+    REQUIRE(queue->is_ordered ? queue->child_count == links : queue->child_count >= links,
+            "messages are miscounted", slot);
+    uint64_t limit = store->header->last_arrival;
+    for (uint32_t index = queue->first_child; index; last = index, index = LINK(store, index)->next) {
+        uint32_t message = record_find(store, LINK(store, index)->target);
+        REQUIRE(LINK(store, index)->previous == last, "a queue's list is broken", slot);
+        if (!message) continue;
+        uint64_t arrival = RECORD(store, message)->arrival;
+        REQUIRE(arrival && arrival <= limit, "a queue's messages are out of order", slot);
+        if (queue->is_ordered) limit = arrival - 1;
+    }
+    REQUIRE(!queue->is_ordered || queue->queue.oldest == last, "a queue has lost its oldest message", slot);
+    return POS_OK;
+}
+
 static pos_status check_record(pos_store *store, uint32_t slot, const recount *count) {
     const shared_record *record = RECORD(store, slot);
     REQUIRE(record->holders == count->marks[MARK_HOLD] && record->pinners == count->marks[MARK_PIN],
@@ -106,7 +126,8 @@ static pos_status check_record(pos_store *store, uint32_t slot, const recount *c
     case STATE_FREE: return POS_OK;
     case STATE_DRAFT: REQUIRE(record->pinners, "a draft has no maker", slot); break;
     case STATE_SEALED:
-        REQUIRE(record->parents == count->parents && record->child_count == count->children,
+        REQUIRE(record->parents == count->parents &&
+                    (record->kind == KIND_QUEUE || record->child_count == count->children),
                 "links are miscounted", slot);
         REQUIRE(record_is_wanted(record), "nothing keeps a sealed object", slot);
         REQUIRE(record->place != PLACE_NONE, "a sealed object has no bytes", slot);
@@ -133,6 +154,8 @@ static pos_status check_records(pos_store *store, recount *counts) {
     for (uint32_t slot = 1; slot < limit; slot++) {
         const shared_record *record = RECORD(store, slot);
         pos_status status = check_record(store, slot, &counts[slot]);
+        if (!status && record->state == STATE_SEALED && record->kind == KIND_QUEUE)
+            status = check_queue(store, slot, counts[slot].children);
         if (status) return status;
         listed[record->list]++;
         for (tally_kind tally = 0; tally < TALLY_COUNT; tally++)

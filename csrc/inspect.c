@@ -14,7 +14,7 @@ static void describe(pos_store *store, uint32_t slot, pos_object_info *info) {
         .is_draft = record->state == STATE_DRAFT,
         .is_ended = record->state == STATE_ENDED,
         .is_spilled = record->place == PLACE_DISK,
-        .is_mutable = record->is_mutable,
+        .is_mutable = record->kind != KIND_FIXED,
     };
     if (record->name) memcpy(info->name, NAME(store, record->name)->text, POS_NAME_MAX);
 }
@@ -71,9 +71,10 @@ int pos_children(pos_store *store, pos_id id, pos_id *children, int capacity) {
     pos_status status = store_enter(store);
     if (status) return status;
     uint32_t slot = record_find(store, id);
-    int count = slot ? (int)RECORD(store, slot)->child_count : fail_stale();
-    if (slot && count <= capacity)
-        for (uint32_t index = RECORD(store, slot)->first_child; index; index = LINK(store, index)->next)
+    const shared_record *record = RECORD(store, slot);
+    int count = !slot ? fail_stale() : record->kind == KIND_QUEUE ? 0 : (int)record->child_count;
+    if (count > 0 && count <= capacity)
+        for (uint32_t index = record->first_child; index; index = LINK(store, index)->next)
             children[LINK(store, index)->position] = LINK(store, index)->target;
     store_leave(store);
     return count;

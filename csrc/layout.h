@@ -8,6 +8,7 @@
  * pin       a bit that says a process uses the bytes: it keeps them in place
  * link      a hold that belongs to no process: a ticket, or an object's hold on its child
  * home      an object whose bytes others *borrow*, by a link that keeps those bytes but not the object
+ * queue     an object whose children, its *messages*, come and go
  * stranded  kept by tickets alone
  * outsider  a process to which the spill folder's path means another place, as in another container
  * extent    a run of units in a heap
@@ -83,15 +84,30 @@ typedef enum {
     TALLY_COUNT
 } tally_kind;
 
+typedef enum { KIND_FIXED, KIND_MUTABLE, KIND_QUEUE } record_kind;
+
+/* A queue's word, which its waiters sleep on. The first two bits are hints. */
+enum { QUEUE_AWAITS_MESSAGE = 1, QUEUE_AWAITS_ROOM = 2, QUEUE_SHUT_DOWN = 4, QUEUE_MAXSIZE_SHIFT = 3 };
+
 typedef struct {
     uint64_t generation;
     uint64_t size;
     _Atomic uint64_t place;
-    uint64_t version;
-    uint32_t child_count;
+    union {
+        uint64_t version; /* of a named object */
+        uint64_t arrival; /* of a message: a later one has a greater number */
+        struct {
+            _Atomic uint32_t word;
+            uint32_t oldest; /* derived: the last of its links */
+        } queue;
+    };
+    _Atomic uint32_t child_count; /* of a queue: derived, never too low, and also read outside the lock */
     _Atomic uint8_t state;
     _Atomic uint8_t may_have_file;
-    uint8_t is_mutable;
+    union {
+        _Atomic uint8_t kind;
+        uint8_t is_mutable; /* so is a queue: it must not be copied */
+    };
     uint8_t pinned_again; /* since a spill began; means nothing at other times */
     /* derived */
     uint16_t holders, unused;
@@ -101,7 +117,8 @@ typedef struct {
     uint32_t previous, next;
     uint8_t name_is_weak;
     uint8_t list;
-    uint8_t tallies; /* a bit for each tally_kind that counts this record */
+    uint8_t tallies;    /* a bit for each tally_kind that counts this record */
+    uint8_t is_ordered; /* a queue's links run from newest to oldest; `oldest` and `child_count` are right */
 } shared_record;
 
 typedef struct {
@@ -109,7 +126,7 @@ typedef struct {
     pos_id parent;         /* 0 for a ticket */
     uint64_t generation;
     union {
-        uint32_t position; /* among the parent's children */
+        uint32_t position; /* among the parent's children; 0 for a message */
         uint32_t pipe;     /* of a ticket: the inode that its pickle travels through, or 0 */
     };
     /* derived */
@@ -230,6 +247,7 @@ typedef struct {
     /* More hints. Waiters sleep on the last two, outside the lock. */
     int64_t last_pipe_look_ms, last_survey_ms;
     _Atomic uint32_t group_wakes, awaited[AWAITED_WORDS];
+    uint64_t last_arrival; /* the truth: no message has a greater number */
 } shared_header;
 
 _Static_assert(sizeof(shared_label) == 1080 && sizeof(shared_record) == 80 && sizeof(shared_link) == 40 &&

@@ -27,10 +27,6 @@ static bool owner_is_dead(pos_store *store, uint64_t word) {
 
 static pos_status wait_for_lock(pos_store *store, double patience, bool keep_gate) {
     _Atomic uint64_t *lock = &store->header->lock;
-    for (int spin = 0; spin < SPINS; spin++) {
-        os_relax();
-        if (!atomic_load_explicit(lock, memory_order_relaxed) && try_take(store, 0, 0)) return POS_OK;
-    }
     double deadline = os_now_seconds() + patience, nap = FIRST_NAP_SECONDS;
     for (bool woken = patience > 0;;) {
         uint64_t word = *lock;
@@ -55,7 +51,15 @@ static pos_status wait_for_lock(pos_store *store, double patience, bool keep_gat
     }
 }
 
-bool lock_try(pos_store *store) { return try_take(store, 0, 0); }
+bool lock_try(pos_store *store) {
+    if (try_take(store, 0, 0)) return true;
+    for (int spin = 0; spin < SPINS; spin++) {
+        os_relax();
+        if (!atomic_load_explicit(&store->header->lock, memory_order_relaxed) && try_take(store, 0, 0))
+            return true;
+    }
+    return false;
+}
 
 pos_status lock_acquire(pos_store *store, double patience, bool keep_gate) {
     pos_status status = lock_try(store) ? POS_OK : wait_for_lock(store, patience, keep_gate);

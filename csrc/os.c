@@ -159,8 +159,8 @@ bool os_futex_wait_bits(void *word, uint32_t expected, uint32_t bits, double dea
     return futex_wait(word, FUTEX_WAIT_BITSET, expected, bits, deadline);
 }
 
-void os_futex_wake_bits(void *word, uint32_t bits) {
-    syscall(SYS_futex, word, FUTEX_WAKE_BITSET, INT32_MAX, NULL, NULL, bits);
+void os_futex_wake_bits(void *word, uint32_t bits, int count) {
+    syscall(SYS_futex, word, FUTEX_WAKE_BITSET, count, NULL, NULL, bits);
 }
 
 void os_futex_wake(void *word, int count) { syscall(SYS_futex, word, FUTEX_WAKE, count, NULL, NULL, 0); }

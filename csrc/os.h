@@ -35,7 +35,7 @@ bool os_futex_wait(void *word, uint32_t expected, double seconds);
 void os_futex_wake(void *word, int count);
 /* The same, but a wake reaches only those who wait for one of its bits. `deadline` is by os_now_seconds. */
 bool os_futex_wait_bits(void *word, uint32_t expected, uint32_t bits, double deadline);
-void os_futex_wake_bits(void *word, uint32_t bits);
+void os_futex_wake_bits(void *word, uint32_t bits, int count);
 /* The thread starts on another CPU than the caller's, with every signal blocked. */
 int os_thread_start(pthread_t *thread, void *(*run)(void *), void *argument);
 void os_thread_pull(pthread_t thread); /* to the caller's CPU */

@@ -125,8 +125,8 @@ void record_begin(pos_store *store, uint32_t slot, uint64_t size, uint64_t place
     record->generation++;
     record->size = size;
     record->version = 0;
-    record->child_count = 0;
-    record->is_mutable = flags & POS_MUTABLE;
+    atomic_store_explicit(&record->child_count, 0, memory_order_relaxed);
+    record->is_mutable = flags & POS_MUTABLE ? KIND_MUTABLE : KIND_FIXED;
     COMMIT(record->place, place);
     COMMIT(record->may_have_file, place == PLACE_DISK);
     COMMIT(record->state, STATE_DRAFT);

@@ -64,8 +64,8 @@ typedef struct {
 typedef struct {
     _Atomic uint32_t *word; /* NULL if nobody is to be woken */
     uint32_t bit;
-    bool groups_too;
-} name_wake;
+    bool groups_too, only_one;
+} pending_wake;
 
 typedef struct store_view store_view;
 
@@ -101,7 +101,7 @@ struct pos_store {
     void *homes; /* a tsearch tree of the views that can be borrowed from, by address */
     spare_mappings spares;
     page_map pagemap;
-    name_wake due_wake;
+    pending_wake due_wake;
     bool must_relieve_tables;
     int64_t ceiling_measured_ms, next_trim_ms, next_reap_ms, next_relief_ms;
 };
@@ -215,6 +215,9 @@ void link_remove(pos_store *store, uint32_t index);
 void link_free(pos_store *store, uint32_t index);
 int64_t link_age_ms(pos_store *store, const shared_link *link); /* to a second */
 
+/* order.c */
+void order_restore(pos_store *store, uint32_t slot); /* of a queue */
+
 /* name.c */
 uint32_t name_hash(const char *text); /* unlocked */
 uint32_t name_find(pos_store *store, const char *text);
@@ -235,8 +238,11 @@ typedef struct {
     uint32_t needed; /* how many of the names must come */
 } name_watch;
 void wake_watch(pos_store *store, const char *name, bool in_group, name_watch *watch); /* adds to it */
-void wake_announce(pos_store *store, uint32_t hash); /* the way out of the lock delivers */
-void wake_deliver(pos_store *store, name_wake wake); /* unlocked */
+void wake_announce(pos_store *store, uint32_t hash);
+void wake_later(pos_store *store, pending_wake wake);   /* the way out of the lock delivers */
+void wake_deliver(pos_store *store, pending_wake wake); /* unlocked */
+/* Waiters look again this often, and so learn of a death, a destroyed store or a wake-up that was lost. */
+#define NAP_SECONDS 0.05
 
 /* session.c (unlocked) */
 pos_status session_begin(pos_store *store, store_session *session, bool may_fail);
@@ -268,7 +274,7 @@ void recover(pos_store *store);
 #define PATIENCE_SECONDS 0.05
 #define LONG_PATIENCE_SECONDS 1.0 /* for calls that cannot report failure */
 pos_status lock_acquire(pos_store *store, double patience, bool keep_gate);
-bool lock_try(pos_store *store);
+bool lock_try(pos_store *store);     /* spins for a few microseconds at most */
 bool lock_release(pos_store *store); /* returns whether anyone was waiting */
 
 /* folder.c (unlocked) */

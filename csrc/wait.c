@@ -1,8 +1,6 @@
 /* The public calls that wait for names. */
 #include "store.h"
 
-/* Waiters look again this often, and so learn of a death, a destroyed store or a wake-up that was lost. */
-#define NAP_SECONDS 0.05
 #define POLL_SECONDS 0.0005
 
 /* Runs inside the lock, and returns the call's result. With a `watch`, POS_TIMEOUT fills that in. */
@@ -35,6 +33,7 @@ typedef struct {
     const char *name;
     uint64_t version;
     uint64_t *size;
+    pos_id after;    /* an object that does not count */
     pos_id lost;     /* an object whose spill file is gone */
     bool is_spilled; /* the one found */
 } name_request;
@@ -48,19 +47,25 @@ static pos_id hold_found(pos_store *store, uint32_t slot, uint64_t *size) {
 static pos_id attempt_find(pos_store *store, void *argument, name_watch *watch) {
     const name_request *request = argument;
     uint32_t slot = name_slot(store, name_find(store, request->name));
-    if (slot) return hold_found(store, slot, request->size);
+    if (slot && id_of(store, slot) != request->after) return hold_found(store, slot, request->size);
     if (watch) wake_watch(store, request->name, false, watch);
     return POS_TIMEOUT;
 }
 
-pos_id pos_find(pos_store *store, const char *name, double timeout_seconds, uint64_t *size) {
+pos_id pos_find_after(pos_store *store, const char *name, pos_id after, double timeout_seconds,
+                      uint64_t *size) {
+    name_request request = {.name = name, .size = size, .after = after};
     pos_id result = name_validate(name);
-    if (!result)
-        result = wait_for(store, attempt_find, &(name_request){.name = name, .size = size}, timeout_seconds);
+    if (!result) result = wait_for(store, attempt_find, &request, timeout_seconds);
     if (result != POS_TIMEOUT) return result;
+    if (after) return fail(POS_TIMEOUT, "no other object was named '%s' within %g s", name, timeout_seconds);
     return timeout_seconds == 0
                ? fail_unnamed(name)
                : fail(POS_TIMEOUT, "no object was named '%s' within %g s", name, timeout_seconds);
+}
+
+pos_id pos_find(pos_store *store, const char *name, double timeout_seconds, uint64_t *size) {
+    return pos_find_after(store, name, 0, timeout_seconds, size);
 }
 
 pos_id pos_try_find(pos_store *store, const char *name, uint64_t *size) {

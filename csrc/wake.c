@@ -26,13 +26,18 @@ void wake_announce(pos_store *store, uint32_t hash) {
     atomic_store_explicit(&header->name_events, header->name_events + 1, memory_order_relaxed);
     if (!(*word_of(store, hash) & bit)) return;
     *word_of(store, hash) &= ~bit;
-    wake_deliver(store, store->due_wake); /* few calls have two */
-    store->due_wake = (name_wake){word_of(store, hash), bit, header->awaited_by_groups & bit};
+    wake_later(store,
+               (pending_wake){word_of(store, hash), bit, .groups_too = header->awaited_by_groups & bit});
     if (store->due_wake.groups_too) header->group_wakes++;
     header->awaited_by_groups &= ~bit;
 }
 
-void wake_deliver(pos_store *store, name_wake wake) {
-    if (wake.word) os_futex_wake_bits(wake.word, wake.bit);
-    if (wake.groups_too) os_futex_wake_bits(&store->header->group_wakes, wake.bit);
+void wake_later(pos_store *store, pending_wake wake) {
+    wake_deliver(store, store->due_wake); /* few calls have two */
+    store->due_wake = wake;
+}
+
+void wake_deliver(pos_store *store, pending_wake wake) {
+    if (wake.word) os_futex_wake_bits(wake.word, wake.bit, wake.only_one ? 1 : INT32_MAX);
+    if (wake.groups_too) os_futex_wake_bits(&store->header->group_wakes, wake.bit, INT32_MAX);
 }

@@ -11,9 +11,6 @@
 #include <string.h>
 #include <structmember.h>
 
-#define METHOD(function) (PyCFunction)(void (*)(void)) function
-#define WITH_KEYWORDS (METH_FASTCALL | METH_KEYWORDS)
-
 /* What set_ref_type was given. */
 static PyTypeObject *ref_type;
 static PyObject *decode_frame;
@@ -49,7 +46,7 @@ void release_hold(pos_store *store, pos_id id) {
     PyEval_RestoreThread(thread);
 }
 
-static void free_instance(PyObject *self) {
+void free_instance(PyObject *self) {
     PyTypeObject *type = Py_TYPE(self);
     ((freefunc)PyType_GetSlot(type, Py_tp_free))(self);
     Py_DECREF(type);
@@ -72,8 +69,10 @@ static PyObject *handle_take(Handle *self, PyObject *args) {
     return result;
 }
 
+bool is_handle(PyObject *object) { return PyObject_TypeCheck(object, handle_type); }
+
 static PyObject *handle_take_from(Handle *self, PyObject *argument) {
-    if (!PyObject_TypeCheck(argument, handle_type)) return PyErr_Format(PyExc_TypeError, "a Ref is needed");
+    if (!is_handle(argument)) return PyErr_Format(PyExc_TypeError, "a Ref is needed");
     Handle *giver = (Handle *)argument;
     Py_BEGIN_CRITICAL_SECTION(self);
     if (!self->connection && giver->connection) {
@@ -93,8 +92,7 @@ static bool resolve(Handle *self) {
     return !PyErr_Occurred();
 }
 
-/* Takes over the frame's owner. `ref` leads to the Refs inside the value, and is None if there are none. */
-static PyObject *value_in(const frame_memory *frame, bool readonly, PyObject *ref) {
+PyObject *value_in(const frame_memory *frame, bool readonly, PyObject *ref) {
     PyObject *value = NULL;
     if (!value_from_frame(frame, readonly, &value))
         value = PyObject_CallFunction(decode_frame, "OnKOO", frame->owner, frame->offset,
@@ -261,11 +259,18 @@ static PyObject *put(StoreBase *self, PyObject *value, PyObject *name, bool repl
 }
 
 static PyObject *store_put(StoreBase *self, PyObject *const *args, Py_ssize_t count, PyObject *keywords) {
-    static const signature expected = {"put", 1, 3, {"value", "name", "replace"}};
-    PyObject *given[] = {NULL, Py_None, Py_False};
+    static const signature expected = {"put", 1, 3, {"value", "name", "replace", "version"}};
+    PyObject *given[] = {NULL, Py_None, Py_False, Py_None};
     if (!sort_arguments(&expected, args, count, keywords, given)) return NULL;
+    uint64_t version = 0;
+    if (given[3] != Py_None) {
+        PyObject *number = call_method(self, "_number_of_version", "(OO)", given[3], given[1]);
+        if (!number) return NULL;
+        version = PyLong_AsUnsignedLongLongMask(number);
+        Py_DECREF(number);
+    }
     int replace = PyObject_IsTrue(given[2]);
-    return replace < 0 ? NULL : put(self, given[0], given[1], replace, 0);
+    return replace < 0 ? NULL : put(self, given[0], given[1], replace, version);
 }
 
 static PyObject *store_put_version(StoreBase *self, PyObject *args) {
@@ -308,8 +313,9 @@ static PyObject *store_get(StoreBase *self, PyObject *const *args, Py_ssize_t co
 
 static PyMethodDef store_methods[] = {
     {"put", METHOD(store_put), WITH_KEYWORDS,
-     "put($self, value, name=None, replace=False)\n--\n\n"
-     "Stores a copy of `value`. A named object lives until it is deleted."},
+     "put($self, value, name=None, replace=False, *, version=None)\n--\n\n"
+     "Stores a copy of `value`. A named object lives until it is deleted; get_or_put compares its "
+     "`version`."},
     {"get", METHOD(store_get), WITH_KEYWORDS,
      "get($self, key, timeout=0, readonly=False, device=None)\n--\n\n"
      "The value of a Ref or name, as the caller's own; a list for a list.\n\n"
@@ -393,14 +399,14 @@ static PyMethodDef functions[] = {
 static PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "pyobjstore._system.handle", .m_size = -1,
                                  .m_methods = functions};
 
-static PyTypeObject *add_type(PyObject *module, PyType_Spec *spec) {
+PyTypeObject *add_type(PyObject *module, PyType_Spec *spec) {
     PyTypeObject *type = (PyTypeObject *)PyType_FromSpec(spec);
     return type && !PyModule_AddType(module, type) ? type : NULL;
 }
 
 PyMODINIT_FUNC PyInit_handle(void) {
     PyObject *module = PyModule_Create(&definition);
-    if (module && (calls_init() || values_init() || views_init(module) ||
+    if (module && (calls_init() || values_init() || views_init(module) || queues_init(module) ||
                    !(handle_type = add_type(module, &handle_spec)) || !add_type(module, &store_spec)))
         Py_CLEAR(module);
 #ifdef Py_GIL_DISABLED

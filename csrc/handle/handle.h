@@ -19,6 +19,9 @@
 #define Py_END_CRITICAL_SECTION() }
 #endif
 
+#define METHOD(function) (PyCFunction)(void (*)(void)) function
+#define WITH_KEYWORDS (METH_FASTCALL | METH_KEYWORDS)
+
 /* ---- calls.c: calls from Python, and calls into the core ---- */
 
 int calls_init(void);
@@ -107,6 +110,15 @@ Handle *new_ref(PyObject *connection, pos_store *store, uint64_t nbytes);
 /* Gives the Ref the hold that a call returned. If that is a failure, it frees the Ref and returns NULL. */
 PyObject *own_hold(Handle *ref, pos_id result);
 void release_hold(pos_store *store, pos_id id);
+bool is_handle(PyObject *object);
+/* Takes over the frame's owner. `ref` leads to the Refs inside the value, and is None if there are none. */
+PyObject *value_in(const frame_memory *frame, bool readonly, PyObject *ref);
+PyTypeObject *add_type(PyObject *module, PyType_Spec *spec);
+void free_instance(PyObject *self);
+
+/* ---- queues.c: the base of Queue ---- */
+
+int queues_init(PyObject *module);
 
 /* ---- pickles.c: a Ref as a pickle ---- */
 

@@ -55,8 +55,8 @@ class Children:
     def _copy(self, source: Ref[Any]) -> Ref[Any]:
         if source.mutable:
             raise InvalidArgumentError(
-                "a SharedArray cannot go into another store, where it would no longer be shared: "
-                "put a copy of its array instead"
+                "a SharedArray or a Queue cannot go into another store, where it would no longer be shared: "
+                "make it in that store, or put a copy of its array instead"
             )
         with FrameDraft(
             self._connection, source.nbytes, self.ids_of(source.refs()), ffi.NULL, False

@@ -82,6 +82,11 @@ class Store(handle.StoreBase):
             serialized.write_to(draft)
         return draft.ref
 
+    def _number_of_version(self, version: object, name: str | None) -> int:
+        if name is None:
+            raise InvalidArgumentError("version= needs a name")
+        return versions.number_of(version)
+
     def _find_and_get(self, key: Any, timeout: float | None, readonly: bool, device: Any) -> Any:
         # A Ref brings its own connection, so the job's store is not opened for it.
         if self._is_closed or not isinstance(key, Ref):
@@ -99,19 +104,22 @@ class Store(handle.StoreBase):
             for each in key
         ]
 
-    def find(self, name: str, timeout: float | None = 0) -> Ref[Any]:
-        """The Ref of the object that has this name now."""
+    def find(self, name: str, timeout: float | None = 0, *, after: Ref[Any] | None = None) -> Ref[Any]:
+        """The Ref of the object that has this name now. With `after`, that object does not count."""
         connection = self._open()
-        encoded = encode_name(name)
+        arguments = lib.pos_find_after, connection.handle, encode_name(name), _id_in(connection, after)
         size = ffi.new("uint64_t *")
         ref = handle.empty_ref(connection, 0, 0)
-        if ref._take(lib.pos_find, connection.handle, encoded, 0, size) > 0 or binding.wait(
-            lambda seconds: ref._take(lib.pos_find, connection.handle, encoded, seconds, size), timeout
+        if ref._take(*arguments, 0, size) > 0 or binding.wait(
+            lambda seconds: ref._take(*arguments, seconds, size), timeout
         ):
             ref.nbytes = size[0]
             return ref
+        other = "" if after is None else "other "
         if timeout := checks.timeout(timeout):
-            raise WaitTimeoutError(f"no object was named {name!r} within {timeout:.3g} s")
+            raise WaitTimeoutError(f"no {other}object was named {name!r} within {timeout:.3g} s")
+        if other:
+            raise ObjectNotFoundError(f"no other object is named {name!r} yet: timeout= waits for one")
         raise _no_such_name(name, ", and timeout= waits for one")
 
     def names(self, prefix: str = "") -> list[str]:
@@ -339,6 +347,15 @@ def _stored_before_0_2(connection: Connection, name: bytes, version: object) -> 
         return None
     ref.nbytes = size[0]
     return ref
+
+
+def _id_in(connection: Connection, after: object) -> int:
+    """0 for None, and for an object of another store."""
+    if after is None:
+        return 0
+    if not isinstance(after, Ref):
+        raise InvalidArgumentError(f"after= takes the Ref that you have, not {type(after).__name__}")
+    return dict([after._identity(), after._key()]).get(connection.store_id, 0)
 
 
 def _no_such_name(name: str, more: str = "") -> ObjectNotFoundError:

@@ -39,11 +39,13 @@ class StoreBase:
     """The base of Store. It puts and gets arrays and plain values.
 
     For the rest Store supplies `_open()`, `_refuse_taken(name)`, `_put_with_codecs(value, name, replace,
-    version)` and `_find_and_get(key, timeout, readonly, device)`.
+    version)`, `_number_of_version(version, name)` and `_find_and_get(key, timeout, readonly, device)`.
     """
 
     _connection: Connection | None
-    def put(self, value: _T, name: str | None = None, replace: bool = False) -> Ref[_T]: ...
+    def put(
+        self, value: _T, name: str | None = None, replace: bool = False, *, version: object = None
+    ) -> Ref[_T]: ...
     @overload
     def get(
         self, key: Ref[_T], timeout: float | None = 0, readonly: bool = False, device: Any = None
@@ -59,6 +61,19 @@ class StoreBase:
         device: Any = None,
     ) -> list[Any]: ...
     def _put_version(self, value: _T, name: str, version: int, /) -> Ref[_T]: ...
+
+class QueueBase:
+    """The base of Queue. It passes small messages.
+
+    For the rest Queue supplies `_put(value, block, timeout)`, `_add(message, block, timeout)` and
+    `_get(block, timeout)`.
+    """
+
+    @property
+    def _ref(self) -> Ref[Any]: ...
+    def _bind(self, ref: Ref[Any], /) -> None: ...
+    def put(self, value: Any, block: bool = True, timeout: float | None = None) -> None: ...
+    def get(self, block: bool = True, timeout: float | None = None) -> Any: ...
 
 class View:
     """A place for the core to open a draft in. That is closed once this and all its bytes are gone."""

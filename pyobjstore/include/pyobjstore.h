@@ -35,7 +35,8 @@ typedef enum {
     POS_INVALID = -7, /* a bad argument */
     POS_BROKEN = -8,  /* the store is destroyed, damaged, foreign or newer */
     POS_SYSTEM = -9,  /* a system call failed */
-    POS_SLOW = -10    /* only from pos_try_*, and with no message: make the ordinary call */
+    POS_SLOW = -10,   /* only from pos_try_*, and with no message: make the ordinary call */
+    POS_SHUT_DOWN = -11 /* the queue takes no more messages, or has given its last */
 } pos_status;
 
 /* Positive, and never used twice in one store. Calls that return one return a pos_status on failure. */
@@ -160,6 +161,9 @@ pos_status pos_remove_name(pos_store *store, const char *name);
 
 /* Waits for the name, gives the caller a hold, and sets `size`. */
 pos_id pos_find(pos_store *store, const char *name, double timeout_seconds, uint64_t *size);
+/* The same, but waits until the name means another object than `after`. */
+pos_id pos_find_after(pos_store *store, const char *name, pos_id after, double timeout_seconds,
+                      uint64_t *size);
 /* Like pos_find for this version of the object, except that it returns 0 to the one caller that
  * must now make it. That caller calls pos_unclaim when it has, or has failed to. */
 pos_id pos_claim(pos_store *store, const char *name, uint64_t version, double timeout_seconds,
@@ -171,6 +175,26 @@ pos_status pos_wait(pos_store *store, char *const *names, size_t count, size_t w
 /* Writes names, each ended by NUL, and returns their total length: 0 when no more are left.
  * Start with *cursor = 0. */
 int pos_list_names(pos_store *store, uint32_t *cursor, char *buffer, int buffer_size);
+
+/* ---- Queues. A queue is an object, and keeps its messages as it would keep children. ---- */
+
+typedef struct {
+    uint32_t length, maxsize;
+    int is_shut_down;
+} pos_queue_info;
+
+/* With a maxsize of 0 it is unbounded. The caller gets a hold. */
+pos_id pos_queue_create(pos_store *store, uint64_t maxsize);
+/* Appends an object that has no name and lies in no other. POS_TIMEOUT, at once, if the queue is full. */
+pos_status pos_queue_put(pos_store *store, pos_id queue, pos_id message);
+/* Takes the oldest message, gives the caller a hold, and sets `size`. POS_TIMEOUT, at once, if there is none. */
+pos_id pos_queue_get(pos_store *store, pos_id queue, uint64_t *size);
+/* POS_OK once a put (with `for_room`) or a get is worth trying. It returns POS_TIMEOUT after 50 ms at the
+ * latest, and on a signal, so call it in a loop. */
+pos_status pos_queue_wait(pos_store *store, pos_id queue, int for_room, double timeout_seconds);
+/* Refuses all later puts. With `immediate`, it also drops the messages. */
+pos_status pos_queue_shutdown(pos_store *store, pos_id queue, int immediate);
+pos_status pos_queue_describe(pos_store *store, pos_id queue, pos_queue_info *info);
 
 /* ---- Calls that never wait, for a caller that holds a lock of its own, such as Python's ----
  * Each does what its namesake does, or changes nothing and returns POS_SLOW: if a lock is taken, a chore
@@ -186,6 +210,11 @@ pos_id pos_try_find(pos_store *store, const char *name, uint64_t *size);
 pos_id pos_try_ticket(pos_store *store, pos_id id);
 pos_id pos_try_redeem(pos_store *store, pos_id id, pos_id ticket); /* with ticket 0, it is pos_hold */
 pos_status pos_try_release(pos_store *store, pos_id id);
+/* A put or a read, with its pos_queue_* call and its release, in one step. Each is POS_SLOW unless it succeeds.
+ * The buffer has POS_SMALL_MAX bytes. */
+pos_status pos_try_queue_put_parts(pos_store *store, pos_id queue, char *const *parts, const uint64_t *sizes,
+                                   size_t count);
+pos_status pos_try_queue_read(pos_store *store, pos_id queue, void *buffer, uint64_t *size);
 
 /* ---- Looking inside ---- */
 

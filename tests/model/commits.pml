@@ -245,6 +245,40 @@ inline pos_destroy() {
     for (slot : 1 .. SLOTS) { WHEN(record[slot].state == SEALED) record_end(slot) END }
 }
 
+/* queue.c. With two slots a queue has one message at a time, so the sweeps check their order. */
+
+inline queue_begin(s) {
+    COMMIT(record[s].kind, true)
+}
+
+inline queue_append(s, message) {
+    link_add(record[message].id, record[s].id);
+    record_settle(message)
+}
+
+inline queue_put_small(s, message) {
+    record_leave_draft(message, SEALED);
+    folder_note_use();
+    queue_append(s, message)
+}
+
+inline queue_drop_oldest(s) {
+    contains[s] = 0;
+    index = oldest_link(s);
+    link_remove(index);
+    record_settle(s)
+}
+
+inline queue_take(s, message) {
+    mark_take(message, HOLD);
+    queue_drop_oldest(s)
+}
+
+inline pos_queue_shutdown(s, immediate) {
+    COMMIT(record[s].word, true);
+    WHEN(immediate && oldest_link(s)) queue_drop_oldest(s) END
+}
+
 /* pipes.c */
 
 inline judge_ticket(l) {

@@ -1,7 +1,7 @@
 /* What must hold whenever a process leaves the lock. A failure shows the name of the broken promise. */
 
 bool nothing_lost = true, no_wrong_bytes = true, nothing_leaked = true, counts_agree = true;
-bool no_wait_for_the_dead = true;
+bool no_wait_for_the_dead = true, delivered_once = true;
 
 #define REQUIRE(promise, condition) promise = (condition); assert(promise)
 
@@ -39,6 +39,7 @@ inline check_records() {
         REQUIRE(no_wrong_bytes,
                 record[slot].state != SEALED || has_bytes(record[slot].id, record[slot].place));
         REQUIRE(nothing_lost, record[slot].state != SEALED || !contains[slot] || is_kept(contains[slot]));
+        REQUIRE(nothing_lost, record[slot].state != SEALED || !contains[slot] || oldest_link(slot));
         REQUIRE(counts_agree, holders(slot) == marks_on(HOLD, slot) && pinners(slot) == marks_on(PIN, slot));
         if
         :: record[slot].state == DRAFT -> REQUIRE(nothing_leaked, pinners(slot) > 0)

@@ -116,6 +116,20 @@ MUTANTS = [
         "no_wait_for_the_dead",
     ),
     Mutant(
+        "a message leaves its queue before the hold is taken",
+        "commits.pml",
+        Moved("queue_drop_oldest(s)", before="mark_take(message, HOLD)"),
+        "QUEUES",
+        "nothing_lost",
+    ),
+    Mutant(
+        "a message is linked before it is sealed",
+        "commits.pml",
+        Moved("queue_append(s, message)", before="record_leave_draft(message, SEALED)"),
+        "QUEUES",
+        "no_wrong_bytes",
+    ),
+    Mutant(
         "the lock is taken before the session begins",
         "lock.pml",
         Moved("lock_acquire()", before="session_begin();"),

@@ -20,6 +20,8 @@
 #define DESTROY 65536
 #define OUTSIDER 131072 /* not a call: this process does not see the spill folder */
 #define CLEANER 262144   /* not a call: another program removes spill files */
+#define SEND 524288      /* make a queue, put a message in it, or shut it down */
+#define RECEIVE 1048576
 
 #define MAY(call) (calls[me] & (call))
 
@@ -38,6 +40,7 @@ bool ready;
 #define NESTING 7
 #define CONTAINERS 8
 #define LOST_FILES 9
+#define QUEUES 10
 
 /* -DONLY=TICKETS checks one scenario. */
 #ifndef ONLY
@@ -61,5 +64,6 @@ inline choose_scenario() {
     :: SCENARIO(NESTING, 3, 2, PUT | CREATE | NEST | NAME, HOLD_ANY | DELETE, DESTROY)
     :: SCENARIO(CONTAINERS, 2, 2, PUT | SPILL | TIDY, RELIEVE | DELETE, OUTSIDER | PUT | HOLD_ANY)
     :: SCENARIO(LOST_FILES, 2, 1, PUT | NAME | SPILL | CLAIM, CLAIM | TIDY, CLEANER | DELETE)
+    :: SCENARIO(QUEUES, 3, 2, PUT | SEND | FORK, RECEIVE | SEND, RECEIVE | DELETE)
     fi
 }

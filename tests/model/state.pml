@@ -25,7 +25,7 @@
 
 /* The store file: the truth... */
 
-typedef Record { byte id, state, place; bool may_have_file, pinned_again };
+typedef Record { byte id, state, place; bool may_have_file, pinned_again, kind, word }; /* a queue; shut down */
 typedef Link { byte target, parent };
 typedef Name { byte object, claimant };
 typedef Entry { bool session; byte word }; /* `word` has the process's marks */
@@ -88,9 +88,10 @@ Process own[NEWCOMER + 1];
 /* What callers have been promised. Only invariants.pml reads it. */
 
 byte pickled[LINKS + 1];  /* the id in a pickle that is not loaded yet */
-byte contains[SLOTS + 1]; /* the id of a Ref inside this object */
+byte contains[SLOTS + 1]; /* the id of a Ref inside this object, or of a message in it */
 bool deleted[SLOTS + 1];
 bool name_was_put;
+byte delivered; /* a bit for each message that a get has returned */
 
 #define is_at(slot, wanted) (record[slot].state != FREE && record[slot].id == (wanted))
 #define find_any(id) (is_at(1, id) -> 1 : (is_at(2, id) -> 2 : 0))
@@ -98,6 +99,8 @@ bool name_was_put;
 #define find(id) (is_sealed_at(1, id) -> 1 : (is_sealed_at(2, id) -> 2 : 0))
 
 #define listed_by(l) find_any((link[l].parent -> link[l].parent : link[l].target))
+#define lists(s, l) (link[l].target && link[l].parent == record[s].id)
+#define oldest_link(s) (lists(s, 1) -> 1 : (lists(s, 2) -> 2 : 0))
 #define has_owner(l) (listed_by(l) && record[listed_by(l)].state != ENDED)
 
 #define mark_of(p, kind, slot) ((entry[p].word & MARK(kind, slot)) != 0)

@@ -22,6 +22,11 @@
 #define can_get(s) (is_sealed(s) && (in_memory(record[s].place) || !MAY(OUTSIDER)))
 #define is_on_disk(s) (is_sealed(s) && record[s].place == DISK)
 #define is_held_and_sealed(s) (is_held(s) && is_sealed(s))
+#define may_become_queue(s) (is_held_and_sealed(s) && made == 1 && !record[s].kind)
+#define is_queue(s) (is_held_and_sealed(s) && record[s].kind)
+#define is_open_queue(s) (is_queue(s) && !record[s].word && !oldest_link(s))
+#define has_message(s) (is_queue(s) && oldest_link(s))
+#define is_unsent(s) (is_held_and_sealed(s) && !(delivered >> record[s].id & 1))
 #define has_ticket(l) (link[l].target && !link[l].parent)
 #define next_unborn \
     (own[1].doing == UNBORN -> 1 : (own[2].doing == UNBORN -> 2 : (own[3].doing == UNBORN -> 3 : 0)))
@@ -60,6 +65,12 @@ inline give_up(s) {
         pickled[index] = (pickled[index] == record[s].id -> 0 : pickled[index]);
         contains[index] = (contains[index] == record[s].id -> 0 : contains[index])
     }
+}
+
+inline deliver() {
+    my.id = record[slot].id;
+    REQUIRE(delivered_once, !(delivered >> my.id & 1));
+    REQUIRE(no_wrong_bytes, has_bytes(my.id, record[slot].place))
 }
 
 inline visit() {
@@ -126,6 +137,34 @@ inline visit() {
     :: CALL(DESTROY) -> for (slot : 1 .. SLOTS) { give_up(slot) }; pos_destroy()
     :: CALL(MAP) && ANY(is_sealed) -> PICK(slot, is_sealed); mark_take(slot, PIN); begin(VIEWING)
 
+    :: CALL(SEND) && ANY(may_become_queue) -> PICK(slot, may_become_queue); queue_begin(slot)
+    :: CALL(SEND) && (is_open_queue(1) && is_unsent(2) || is_open_queue(2) && is_unsent(1)) ->
+       PICK(child, is_open_queue);
+       slot = 3 - child;
+       queue_append(child, slot);
+       contains[child] = record[slot].id
+    :: CALL(SEND) && ANY(is_open_queue) && made < ids && free_slot && free_extent ->
+       PICK(child, is_open_queue);
+       take_room();
+       memory[my.place] = made; MAY_DIE;
+       queue_put_small(child, slot);
+       contains[child] = made;
+       finish()
+    :: CALL(SEND) && ANY(is_queue) ->
+       PICK(slot, is_queue);
+       if :: immediately = true :: skip fi;
+       pos_queue_shutdown(slot, immediately)
+    :: CALL(RECEIVE) && ANY(has_message) ->
+       PICK(child, has_message);
+       slot = find(link[oldest_link(child)].target);
+       if
+       :: slot -> deliver(); queue_take(child, slot); my.refs = my.refs | 1 << my.id
+       :: slot -> deliver(); queue_drop_oldest(child) /* pos_try_queue_read */
+       :: else -> queue_drop_oldest(child)
+       fi;
+       delivered = delivered | (my.id -> 1 << my.id : 0);
+       finish()
+
     :: CALL(CLAIM) && name.claimant != me ->
        slot = (file[name.object] == REMOVED -> find(name.object) : 0);
        WHEN(slot) give_up(slot) END;
@@ -176,12 +215,13 @@ inline step_outside() {
 inline forget() {
     for (slot : 1 .. SLOTS) {
         WHEN(record[slot].state == FREE)
-            record[slot].id = 0; record[slot].pinned_again = false; deleted[slot] = false; contains[slot] = 0
+            record[slot].id = 0; record[slot].pinned_again = false; deleted[slot] = false; contains[slot] = 0;
+            record[slot].kind = false; record[slot].word = false
         END;
         WHEN(!marks_on(PIN, slot)) record[slot].pinned_again = false END
     };
     for (index : 1 .. LINKS) { WHEN(!link[index].target) link[index].parent = 0 END };
-    slot = 0; index = 0; child = 0; naming = false; settling = 0; replaced = 0; old_place = 0;
+    slot = 0; index = 0; child = 0; naming = false; immediately = false; settling = 0; replaced = 0; old_place = 0;
     each_slot = 0; each_link = 0; each_mark = 0; each_process = 0
 }
 
@@ -195,7 +235,7 @@ inline wipe_derived() {
 
 active [NEWCOMER] proctype process() {
     byte slot, index, child, settling, replaced, old_place, each_slot, each_link, each_mark, each_process;
-    bool naming;
+    bool naming, immediately;
 
 end: do
     :: atomic { visit(); d_step { check_invariants(); forget() } }

@@ -241,3 +241,38 @@ def test_a_put_wakes_its_waiter_at_once(wait):
         is_child or os.wait()
         """
     )
+
+
+def test_find_after_waits_until_the_name_means_another_object(small_store):
+    first = small_store.put("v1", "model")
+    with pytest.raises(pyobjstore.ObjectNotFoundError, match="no other object"):
+        small_store.find("model", after=first)
+    with pytest.raises(pyobjstore.WaitTimeoutError, match="no other object"):
+        small_store.find("model", 0.01, after=first)
+    threading.Timer(0.05, small_store.remove_name, ["model"]).start()
+    threading.Timer(0.15, small_store.put, ["v2", "model", True]).start()
+    second = small_store.find("model", timeout=None, after=first)
+    assert second.get() == "v2" and small_store.find("model", after=first) == second
+
+
+def test_find_after_tells_a_ref_of_another_store_from_one_with_the_same_id():
+    here, elsewhere = pyobjstore.Store(), pyobjstore.Store()
+    ours, theirs = here.put(1, "model"), elsewhere.put(2, "model")
+    assert ours._id == theirs._id and here.find("model", after=theirs) == ours
+    with pytest.raises(pyobjstore.InvalidArgumentError, match="after= takes the Ref"):
+        here.find("model", after="v1")
+
+
+@pytest.mark.parametrize(
+    "value", [1, np.arange(100_000), {"weights": np.arange(3)}], ids=["plain", "array", "dict"]
+)
+def test_get_or_put_accepts_the_version_that_put_gave(small_store, value):
+    ref = small_store.put(value, "model", version=("v", 2))
+    assert small_store.get_or_put("model", pytest.fail, ("v", 2)) == ref
+    assert small_store.get_or_put("model", lambda: "newer", ("v", 3)).get() == "newer"
+    with pytest.raises(pyobjstore.NameTakenError):
+        small_store.put(value, "model", version=4)
+    with pytest.raises(pyobjstore.InvalidArgumentError, match="version= needs a name"):
+        small_store.put(value, version=4)
+    with pytest.raises(pyobjstore.InvalidArgumentError, match="cannot be a version"):
+        small_store.put(value, "model", replace=True, version=object())
