@@ -54,6 +54,7 @@ if TYPE_CHECKING:
     from pyobjstore._codecs.pickler import Pickler, register_type
     from pyobjstore._codecs.reader import describe, deserialize
     from pyobjstore._codecs.serialized import Serialized, serialize
+    from pyobjstore._store.queue import Queue, ShutDown
     from pyobjstore._tasks.executor import Executor
     from pyobjstore._tasks.share import SharedFunction, share
     from pyobjstore.collective import Group
@@ -69,6 +70,7 @@ _LAZY = {
     **dict.fromkeys(["describe", "deserialize"], "_codecs.reader"),
     **dict.fromkeys(["Serialized", "serialize"], "_codecs.serialized"),
     **dict.fromkeys(["Explanation", "PackedList", "SharedArray", "explain", "load", "save"], "datasets"),
+    **dict.fromkeys(["Queue", "ShutDown"], "_store.queue"),
     "Executor": "_tasks.executor",
     "Group": "collective",
     "Registry": "registry",
@@ -90,6 +92,7 @@ __all__ = [
     "ObjectNotFoundError",
     "PackedList",
     "Pickler",
+    "Queue",
     "Ref",
     "Registry",
     "RegistryError",
@@ -99,6 +102,7 @@ __all__ = [
     "Serialized",
     "SharedArray",
     "SharedFunction",
+    "ShutDown",
     "Stats",
     "Store",
     "StoreError",
