@@ -101,8 +101,39 @@ PyObject *value_in(const frame_memory *frame, bool readonly, PyObject *ref) {
     return value;
 }
 
-static bool copy_frame(Handle *self, frame_memory *frame) {
-    if (!memory_allocate(self->nbytes, frame)) return false;
+static pos_status unless_unreadable(pos_status status) {
+    return status == POS_BUSY || status == POS_NOTICE ? status : POS_OK;
+}
+
+bool learn_whole_size(Handle *self) {
+    if (!self->may_borrow_more || !connection_of(self) || self->id & POS_BYTES) return true;
+    struct {
+        char start[8];
+        uint64_t whole_size;
+    } head = {0}; /* of a list of pieces (docs/formats/values.md) */
+    pos_status status = pos_try_read_into(self->store, self->id, &head, sizeof head);
+    if (status)
+        CALL_AND_WAIT(status, unless_unreadable(pos_read_into(self->store, self->id, &head, sizeof head)));
+    if (status) return false;
+    if (!memcmp(head.start, "PO\2\3", 4) && head.whole_size > POS_COPY_MAX) self->nbytes = head.whole_size;
+    self->may_borrow_more = false;
+    return true;
+}
+
+static PyObject *handle_get_nbytes(Handle *self, void *Py_UNUSED(closure)) {
+    return learn_whole_size(self) ? PyLong_FromUnsignedLongLong(self->nbytes) : NULL;
+}
+
+static int handle_set_nbytes(Handle *self, PyObject *value, void *Py_UNUSED(closure)) {
+    uint64_t nbytes = value ? PyLong_AsUnsignedLongLong(value) : 0;
+    if (PyErr_Occurred()) return -1;
+    self->nbytes = nbytes;
+    self->may_borrow_more = true;
+    return 0;
+}
+
+static bool copy_frame(Handle *self, uint64_t size, frame_memory *frame) {
+    if (!memory_allocate(size, frame)) return false;
     pos_status status = pos_try_read_into(self->store, self->id, frame->bytes, frame->size);
     if (status) CALL_AND_WAIT(status, pos_read_into(self->store, self->id, frame->bytes, frame->size));
     if (status) Py_DECREF(frame->owner);
@@ -112,10 +143,11 @@ static bool copy_frame(Handle *self, frame_memory *frame) {
 static PyObject *get_value(Handle *self, PyObject *readonly) {
     frame_memory frame;
     int is_readonly = PyObject_IsTrue(readonly);
-    bool found =
-        is_readonly >= 0 && resolve(self) &&
-        (self->nbytes <= POS_COPY_MAX ? copy_frame(self, &frame)
-                                      : memory_map(self->connection, self->store, self->id, 0, &frame));
+    if (is_readonly < 0 || !resolve(self)) return NULL;
+    /* The whole size of an object that borrows is above this limit, and mapping finds its own size. */
+    uint64_t size = self->nbytes;
+    bool found = size <= POS_COPY_MAX ? copy_frame(self, size, &frame)
+                                      : memory_map(self->connection, self->store, self->id, 0, &frame);
     return found ? value_in(&frame, is_readonly, (PyObject *)self) : NULL;
 }
 
@@ -127,10 +159,10 @@ static PyObject *handle_get(Handle *self, PyObject *const *args, Py_ssize_t coun
     return call_method(self, "_get_elsewhere", "(OOO)", given[0], given[1], given[2]);
 }
 
-static PyObject *handle_frame(Handle *self, PyObject *args, PyObject *keywords) {
+static PyObject *handle_stored(Handle *self, PyObject *args, PyObject *keywords) {
     int shared = false;
     frame_memory frame;
-    if (!PyArg_ParseTupleAndKeywords(args, keywords, "|$p:frame", (char *[]){"shared", NULL}, &shared) ||
+    if (!PyArg_ParseTupleAndKeywords(args, keywords, "|$p:_stored", (char *[]){"shared", NULL}, &shared) ||
         !resolve(self) ||
         !memory_map(self->connection, self->store, self->id, shared ? POS_MAP_SHARED : 0, &frame))
         return NULL;
@@ -151,9 +183,7 @@ static PyMethodDef handle_methods[] = {
     {"get", METHOD(handle_get), WITH_KEYWORDS,
      "get($self, *, readonly=False, shared=False, device=None)\n--\n\n"
      "The value, as the caller's own. With `shared`, a mutable array on the store's own pages."},
-    {"frame", METHOD(handle_frame), METH_VARARGS | METH_KEYWORDS,
-     "frame($self, *, shared=False)\n--\n\n"
-     "The object's serialized form: private and writable, or with `shared` the store's own pages."},
+    {"_stored", METHOD(handle_stored), METH_VARARGS | METH_KEYWORDS, NULL},
     {"__reduce__", METHOD(reduce_handle), METH_NOARGS, NULL},
     {"__reduce_ex__", METHOD(reduce_handle), METH_O, NULL},
     {"_take", METHOD(handle_take), METH_VARARGS, NULL},
@@ -162,18 +192,20 @@ static PyMethodDef handle_methods[] = {
     {0},
 };
 static PyMemberDef handle_members[] = {
-    {"nbytes", T_ULONGLONG, offsetof(Handle, nbytes), 0, "The size of the stored object."},
+    {"_known_nbytes", T_ULONGLONG, offsetof(Handle, nbytes), 0, NULL},
     {"_connection", T_OBJECT, offsetof(Handle, connection), READONLY, NULL},
     {"_original", T_OBJECT, offsetof(Handle, original), 0, NULL},
     {"_id", T_LONGLONG, offsetof(Handle, id), READONLY, NULL},
     {0},
 };
-static PyType_Slot handle_slots[] = {
-    {Py_tp_new, handle_new},
-    {Py_tp_dealloc, handle_dealloc},
-    {Py_tp_methods, handle_methods},
-    {Py_tp_members, handle_members},
+static PyGetSetDef handle_properties[] = {
+    {"nbytes", (getter)handle_get_nbytes, (setter)handle_set_nbytes,
+     "The size of the object, with the bytes that it shares with others.", NULL},
     {0},
+};
+static PyType_Slot handle_slots[] = {
+    {Py_tp_getset, handle_properties}, {Py_tp_new, handle_new},         {Py_tp_dealloc, handle_dealloc},
+    {Py_tp_methods, handle_methods},   {Py_tp_members, handle_members}, {0},
 };
 static PyType_Spec handle_spec = {"pyobjstore._system.handle.Handle", sizeof(Handle), 0,
                                   Py_TPFLAGS_DEFAULT | Py_TPFLAGS_BASETYPE, handle_slots};
@@ -245,11 +277,59 @@ static PyObject *put_frame(StoreBase *self, const frame_parts *frame, PyObject *
     return own_hold(ref, id);
 }
 
+/* 1 if the buffer lies in the store, 0 if not, and -1 with an exception. */
+static int locate(StoreBase *self, const void *data, uint64_t size, pos_range *range) {
+    pos_store *store;
+    PyObject *connection = open_connection(self, &store);
+    if (!connection) return -1;
+    int found = pos_locate(store, data, size, range);
+    Py_DECREF(connection);
+    return found;
+}
+
+static int may_borrow(StoreBase *self, const void *data, uint64_t size) {
+    pos_store *store;
+    PyObject *connection = open_connection(self, &store);
+    if (!connection) return -1;
+    PyThreadState *thread = PyEval_SaveThread();
+    int allowed = pos_may_borrow(store, data, size);
+    PyEval_RestoreThread(thread);
+    Py_DECREF(connection);
+    return allowed;
+}
+
+static PyObject *store_locate(StoreBase *self, PyObject *buffer) {
+    void *data;
+    uint64_t size;
+    pos_range range;
+    int found = extent_of(buffer, &data, &size) ? locate(self, data, size, &range) : -1;
+    if (found <= 0) return found ? NULL : Py_NewRef(Py_None);
+    return Py_BuildValue("LKK", (long long)range.home, (unsigned long long)range.home_size,
+                         (unsigned long long)range.offset);
+}
+
+static PyObject *store_may_borrow(StoreBase *self, PyObject *buffer) {
+    void *data;
+    uint64_t size;
+    int allowed = extent_of(buffer, &data, &size) ? may_borrow(self, data, size) : -1;
+    return allowed < 0 ? NULL : PyBool_FromLong(allowed);
+}
+
+/* Like frame_from_value. The codecs decide about borrowing; this spares them what they would surely copy. */
+static int is_to_be_copied(StoreBase *self, const frame_parts *frame) {
+    pos_range range;
+    uint64_t size = frame->sizes[1];
+    int outcome = size > POS_COPY_MAX ? locate(self, frame->parts[1], size, &range) : 0;
+    if (outcome > 0) outcome = size >= range.home_size / 2 ? may_borrow(self, frame->parts[1], size) : 0;
+    return outcome < 0 ? -1 : !outcome;
+}
+
 static PyObject *put(StoreBase *self, PyObject *value, PyObject *name, bool replace, uint64_t version) {
     pos_naming naming = {name == Py_None ? NULL : name_in_utf8(name), replace, version};
     if (naming.name || (name == Py_None && !replace)) {
         frame_parts frame;
         int outcome = frame_from_value(value, &frame);
+        if (outcome > 0) outcome = is_to_be_copied(self, &frame);
         PyObject *ref = outcome > 0 ? put_frame(self, &frame, name, naming.name ? &naming : NULL) : NULL;
         Py_XDECREF(frame.copy);
         if (outcome) return ref;
@@ -321,6 +401,8 @@ static PyMethodDef store_methods[] = {
      "The value of a Ref or name, as the caller's own; a list for a list.\n\n"
      "`timeout` is how long to wait for names, in all: 0 fails at once and None waits for ever.\n"
      "With `device`, such as \"cuda\", torch tensors arrive there, and so does a bare array, as a tensor."},
+    {"_locate", METHOD(store_locate), METH_O, NULL},
+    {"_may_borrow", METHOD(store_may_borrow), METH_O, NULL},
     {"_put_version", METHOD(store_put_version), METH_VARARGS, NULL},
     {0},
 };
@@ -407,6 +489,8 @@ PyTypeObject *add_type(PyObject *module, PyType_Spec *spec) {
 PyMODINIT_FUNC PyInit_handle(void) {
     PyObject *module = PyModule_Create(&definition);
     if (module && (calls_init() || values_init() || views_init(module) || queues_init(module) ||
+                   allocator_init(module) || PyModule_AddIntConstant(module, "BORROW_MIN", POS_BORROW_MIN) ||
+                   PyModule_AddIntConstant(module, "COPY_MAX", POS_COPY_MAX) ||
                    !(handle_type = add_type(module, &handle_spec)) || !add_type(module, &store_spec)))
         Py_CLEAR(module);
 #ifdef Py_GIL_DISABLED

@@ -87,7 +87,13 @@ int frame_from_value(PyObject *value, frame_parts *frame);
 int value_from_frame(const frame_memory *frame, bool readonly, PyObject **value);
 /* An array of bytes on memory that `base` owns. */
 PyObject *byte_array_on(void *bytes, uint64_t size, PyObject *base);
+/* Where a contiguous buffer lies. False with an exception. */
+bool extent_of(PyObject *buffer, void **data, uint64_t *size);
 PyObject *pickle_plain(PyObject *module, PyObject *value);
+
+/* ---- allocator.c: numpy arrays that are born in the store ---- */
+
+int allocator_init(PyObject *module);
 
 /* ---- handle.c: the bases of Ref and Store ---- */
 
@@ -98,6 +104,7 @@ typedef struct {
     pos_store *store;
     long long id;
     unsigned long long nbytes;
+    bool may_borrow_more; /* nbytes came from the core, which counts only an object's own bytes */
     bool has_hold;
 } Handle;
 
@@ -109,6 +116,7 @@ static inline PyObject *connection_of(Handle *self) {
 Handle *new_ref(PyObject *connection, pos_store *store, uint64_t nbytes);
 /* Gives the Ref the hold that a call returned. If that is a failure, it frees the Ref and returns NULL. */
 PyObject *own_hold(Handle *ref, pos_id result);
+bool learn_whole_size(Handle *self); /* false with an exception */
 void release_hold(pos_store *store, pos_id id);
 bool is_handle(PyObject *object);
 /* Takes over the frame's owner. `ref` leads to the Refs inside the value, and is None if there are none. */

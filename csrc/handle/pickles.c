@@ -68,7 +68,7 @@ static bool may_be_served(void) {
 
 /* NULL, perhaps with no exception, unless the token is a usual one and its ticket can be had at once. */
 static PyObject *usual_token(Handle *self) {
-    if (!connection_of(self) || self->original || may_be_served()) return NULL;
+    if (!connection_of(self) || self->original || may_be_served() || !learn_whole_size(self)) return NULL;
     PyObject *address = PyObject_GetAttr(self->connection, address_name);
     PyObject *blank = address ? PyObject_CallFunctionObjArgs(blank_token, address, NULL) : NULL,
              *token = NULL;

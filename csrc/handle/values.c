@@ -104,6 +104,17 @@ PyObject *byte_array_on(void *bytes, uint64_t size, PyObject *base) {
                     base);
 }
 
+bool extent_of(PyObject *buffer, void **data, uint64_t *size) {
+    PyObject *array = PyArray_Check(buffer)
+                          ? Py_NewRef(buffer)
+                          : PyArray_FromBuffer(buffer, PyArray_DescrFromType(NPY_UINT8), -1, 0);
+    if (!array) return false;
+    *data = PyArray_DATA((PyArrayObject *)array);
+    *size = (uint64_t)PyArray_NBYTES((PyArrayObject *)array);
+    Py_DECREF(array);
+    return true;
+}
+
 static int array_from_frame(const frame_memory *frame, bool readonly, PyObject **value) {
     pos_array found;
     if (pos_array_parse(frame->bytes, frame->size, &found)) return 0;

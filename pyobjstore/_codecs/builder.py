@@ -1,4 +1,8 @@
-"""Collects what goes into one frame while a value is pickled. Nothing large is copied here."""
+"""Collects what goes into one frame while a value is pickled. Nothing large is copied here.
+
+A large buffer that lies in the store already is a *part*. Parts come last in the frame, so that an object can
+leave them out and borrow them. Until then only their order is known, so part n goes by the offset ~n.
+"""
 
 from __future__ import annotations
 
@@ -10,6 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pyobjstore._codecs.frames import ALIGNMENT, PADDING
+from pyobjstore._system.handle import BORROW_MIN
 
 Reduction = tuple[Any, ...]
 Reducer = Callable[["FrameBuilder", Any], Any]
@@ -21,8 +26,10 @@ _PICKLE_HOOKS = ("__reduce_ex__", "__reduce__", "__getstate__", "__setstate__")
 class FrameBuilder:
     """The pickle stream, and the layout of the data area that follows it."""
 
-    def __init__(self, put: Callable[[Any], Any] | None) -> None:
+    def __init__(self, put: Callable[[Any], Any] | None, store: Any = None) -> None:
         self.put = put
+        self.store = store
+        self.parts: list[Any] = []
         self.stream: list[Any] = []
         # The pickler's "file". Large bytes objects arrive in it as they are, uncopied.
         self.write = self.stream.append
@@ -48,12 +55,19 @@ class FrameBuilder:
         self.has_read_stream = False  # then the value cannot be pickled a second time
 
     def add_buffer(self, buffer: Any, nbytes: int) -> int:
-        """Place C-contiguous memory in the data area, and return its offset there."""
+        """Place C-contiguous memory in the frame, and return the offset for `reader.data_slice`."""
+        if nbytes >= BORROW_MIN and self.store is not None and self.store._locate(buffer):
+            self.parts.append(buffer if isinstance(buffer, np.ndarray) else np.frombuffer(buffer, np.uint8))
+            return -len(self.parts)
+        return self.append(buffer, nbytes)
+
+    def append(self, buffer: Any, nbytes: int) -> int:
+        """Like `add_buffer`, but always right after what came before."""
         offset = self.data_nbytes
         if nbytes:
             self.offsets.append(offset)
             self.buffers.append(buffer)
-            self._close_part(offset + nbytes)
+            self._close_buffer(offset + nbytes)
         return offset
 
     def add_fill(self, fill: Fill, nbytes: int) -> int:
@@ -61,7 +75,7 @@ class FrameBuilder:
         offset = self.data_nbytes
         if nbytes:
             self.fills.append((offset, nbytes, fill))
-            self._close_part(offset + nbytes)
+            self._close_buffer(offset + nbytes)
         return offset
 
     def add_pickle_buffer(self, buffer: PickleBuffer) -> None:
@@ -69,13 +83,20 @@ class FrameBuilder:
         raw = buffer.raw()
         self.pickle_buffers += (self.add_buffer(raw, raw.nbytes), raw.nbytes)
 
+    def with_buffers(self, buffers: list[Any]) -> tuple[FrameBuilder, list[int]]:
+        """A copy of the layout with these arrays at its end, and their offsets."""
+        other = FrameBuilder(None)
+        other.offsets, other.buffers = self.offsets.copy(), self.buffers.copy()
+        other.data_nbytes, other.fills, other.refs = self.data_nbytes, self.fills, self.refs
+        return other, [other.append(buffer, buffer.nbytes) for buffer in buffers]
+
     def drop_last_padding(self, end: int) -> None:
-        """End the data area at `end`, where its last part ends."""
+        """End the data area at `end`, where its last buffer ends."""
         if end < self.data_nbytes:
             del self.offsets[-1], self.buffers[-1]
             self.data_nbytes = end
 
-    def _close_part(self, end: int) -> None:
+    def _close_buffer(self, end: int) -> None:
         gap = -end % ALIGNMENT
         if gap:
             self.offsets.append(end)

@@ -18,7 +18,7 @@ _DATA_AREA = Call(reader.data_area)
 # numpy's own dtypes whose items are just their bytes. "V" covers records and most add-on dtypes.
 _FLAT_KINDS = "biufcSUMmV"
 # By id, as equal dtypes can differ in their metadata. A name is far quicker to pickle than a dtype.
-DTYPE_NAMES = {id(dtype): dtype.str for dtype in map(np.dtype, "?bBhHiIlLefdFD")}
+_DTYPE_NAMES = {id(dtype): dtype.str for dtype in map(np.dtype, "?bBhHiIlLefdFD")}
 # A fetched memmap is not backed by its file, and must not claim to be.
 _NO_FILE = dict.fromkeys(["_mmap", "filename", "offset", "mode"])
 
@@ -41,13 +41,16 @@ def find_reducer(cls: type) -> Reducer | None:
 
 
 def _reduce_array(builder: FrameBuilder, array: NDArray[Any]) -> Any:
-    dtype: Any = DTYPE_NAMES.get(id(array.dtype))
+    dtype: Any = _DTYPE_NAMES.get(id(array.dtype))
     if dtype is None:
         dtype = array.dtype
         if dtype.hasobject or dtype.kind not in _FLAT_KINDS or not dtype.itemsize:
             return NotImplemented
     if array.flags.c_contiguous:
-        return np.ndarray, (array.shape, dtype, _DATA_AREA, builder.add_buffer(array, array.nbytes))
+        offset = builder.add_buffer(array, array.nbytes)
+        if offset < 0:
+            return np.ndarray, (array.shape, dtype, Call(reader.array_base, offset, array.nbytes))
+        return np.ndarray, (array.shape, dtype, _DATA_AREA, offset)
 
     # Keeping the order of the axes in memory spares a transposition, and keeps Fortran order.
     axes = list(range(array.ndim))
@@ -58,7 +61,8 @@ def _reduce_array(builder: FrameBuilder, array: NDArray[Any]) -> Any:
     for axis in reversed(axes):
         strides[axis] = step
         step *= array.shape[axis]
-    return np.ndarray, (array.shape, dtype, _DATA_AREA, offset, tuple(strides))
+    base = Call(reader.array_base, offset, array.nbytes) if offset < 0 else _DATA_AREA
+    return np.ndarray, (array.shape, dtype, base, max(offset, 0), tuple(strides))
 
 
 def _reduce_subclass(_builder: FrameBuilder, array: NDArray[Any]) -> Reduction:

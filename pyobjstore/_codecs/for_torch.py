@@ -24,6 +24,13 @@ from pyobjstore.errors import ResourceError
 _DEVICES = ("cpu", "cuda")
 # Borrowed memory cannot be resized, which quantization observers and `out=` do to small tensors.
 _COPY_BELOW = 4096
+# So many storages are the samples of a dataset rather than the state of a model.
+_MANY_STORAGES = 4096
+_COPY_BELOW_AMONG_MANY = 1024
+_AS_NUMPY = {
+    getattr(torch, name): np.dtype(name)
+    for name in ("bool", "uint8", "int8", "int16", "int32", "int64", "float16", "float32", "float64")
+}
 
 # Set by get(device=...): where every storage goes, and the function that copies bytes there.
 destination: ContextVar[tuple[Any, Any] | None] = ContextVar("pyobjstore.destination", default=None)
@@ -95,8 +102,10 @@ def _plan(builder: FrameBuilder) -> list[Any]:
         storage = noted[indexes[0]][0]
         start = end = builder.data_nbytes
         places = {}
-        for part, members in pack_views([noted[index][1] for index in indexes]):
-            offset = _add_part(builder, storage, part)
+        kept = list(pack_views([noted[index][1] for index in indexes]))
+        for part, members in kept:
+            offset = _add_part(builder, storage, part, in_order=len(kept) > 1)
+            start = offset if len(kept) == 1 else start
             end = offset + part.nbytes
             for view, (within, strides) in members.items():
                 places[view] = [(offset - start + within) // view.itemsize, strides]
@@ -107,12 +116,12 @@ def _plan(builder: FrameBuilder) -> list[Any]:
     return [storages, views]
 
 
-def _add_part(builder: FrameBuilder, storage: Any, part: View) -> int:
+def _add_part(builder: FrameBuilder, storage: Any, part: View, in_order: bool) -> int:
     if storage.device.type != "cpu":
         return builder.add_fill(partial(_download, storage, part), part.nbytes)
     # Tensor.numpy() would forbid resizing the caller's tensor for good, and knows no bfloat16.
     memory = SimpleNamespace(__array_interface__=part.interface(storage.data_ptr()), owner=storage)
-    return add_array(builder, np.asarray(memory))
+    return add_array(builder, np.asarray(memory), in_order=in_order)
 
 
 def _download(storage: Any, part: View, target: NDArray[np.uint8]) -> None:
@@ -143,22 +152,37 @@ def _open_storage(offset: int, nbytes: int, device: str) -> Any:
     if not nbytes:
         return torch.UntypedStorage(0, device=device)
     data = torch.frombuffer(reader.data_slice(offset, nbytes), dtype=torch.uint8)
-    if device != "cpu" or nbytes < _COPY_BELOW:
+    if device != "cpu" or _is_copied(nbytes, reader.loading.get().plans["torch"][0]):
         data = upload(data) if upload else data.to(device, copy=True)
     return data.untyped_storage()
+
+
+def _is_copied(nbytes: int, storages: list[Any]) -> bool:
+    return nbytes < (_COPY_BELOW if len(storages) < _MANY_STORAGES else _COPY_BELOW_AMONG_MANY)
 
 
 def load_tensor(
     view_index: int, dtype: Any, shape: tuple[int, ...], requires_grad: bool, conj: bool, neg: bool
 ) -> Any:
-    storage = load_storage(view_index)
-    _, offset, strides = reader.loading.get().plans["torch"][1][view_index]
-    tensor = torch.empty(0, dtype=dtype, device=storage.device).set_(storage, offset, shape, strides)
+    frame = reader.loading.get()
+    storages, views = frame.plans["torch"]
+    index, offset, strides = views[view_index]
+    start, nbytes, device = storages[index]
+    is_plain = device == "cpu" and dtype in _AS_NUMPY and not destination.get()
+    if is_plain and len(storages) == len(views) and not _is_copied(nbytes, storages):
+        # No storage is shared, so each tensor may make its own, which is several times quicker.
+        item = _AS_NUMPY[dtype]
+        steps = [step * item.itemsize for step in strides]
+        tensor = torch.from_numpy(np.ndarray(shape, item, frame.buffer(start, nbytes), 0, steps))
+    else:
+        storage = load_storage(view_index)
+        tensor = torch.empty(0, dtype=dtype, device=storage.device).set_(storage, offset, shape, strides)
     if conj:
         torch._C._set_conj(tensor, True)
     if neg:
         torch._C._set_neg(tensor, True)
-    tensor.requires_grad = requires_grad
+    if requires_grad:
+        tensor.requires_grad = True
     return tensor
 
 

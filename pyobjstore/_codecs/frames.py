@@ -27,9 +27,10 @@ if TYPE_CHECKING:
     from numpy.typing import NDArray
 
 ALIGNMENT = 64
-VERSION = 1
+VERSION = 2  # only a frame that needs it says so, and the others stay readable by earlier releases
 KIND_ARRAY = 1
 KIND_PICKLE = 2
+KIND_PIECES = 3  # see pieces.py
 PADDING = [bytes(count) for count in range(ALIGNMENT)]
 
 _MAGIC = b"PO"
@@ -46,26 +47,14 @@ class FrameWriter(Protocol):
     def fill(self, function: Callable[[memoryview], object]) -> None: ...
 
 
-def remember(cache: dict[Any, Any], key: object, value: object) -> None:
-    """Adds to a bounded cache, for paths so hot that even functools.lru_cache shows."""
-    if len(cache) >= 4096:
-        cache.clear()
-    cache[key] = value
-
-
 def align(size: int) -> int:
     return (size + ALIGNMENT - 1) & -ALIGNMENT
 
 
-def pack_head(kind: int, header: object) -> bytes:
+def pack_head(kind: int, header: object, version: int = 1) -> bytes:
     packed: bytes = msgpack.packb(header)
-    head = _PREFIX.pack(_MAGIC, VERSION, kind, len(packed)) + packed
+    head = _PREFIX.pack(_MAGIC, version, kind, len(packed)) + packed
     return head.ljust(align(len(head)), b"\0")
-
-
-def head_size(frame: bytes | memoryview) -> int:
-    """Where a frame says that its body starts. Checks nothing."""
-    return align(_PREFIX.size + int.from_bytes(frame[4:8], "little"))
 
 
 def unpack_head(frame: bytes | memoryview) -> tuple[int, Any, int]:
@@ -73,11 +62,13 @@ def unpack_head(frame: bytes | memoryview) -> tuple[int, Any, int]:
     if len(frame) < _PREFIX.size or frame[:2] != _MAGIC:
         raise StoreError("these bytes are not a pyobjstore value: they do not start as a frame does")
     _, version, kind, length = _PREFIX.unpack_from(frame)
-    if version != VERSION:
+    if not 1 <= version <= VERSION:
         raise StoreError(
-            f"this value has format version {version} and this pyobjstore reads version {VERSION}: "
+            f"this value has format version {version} and this pyobjstore reads up to {VERSION}: "
             "upgrade pyobjstore"
         )
+    if kind == KIND_PIECES and version == VERSION:
+        raise StoreError("these bytes are only some pieces of a value: Ref.frame() gives all of it")
     end = _PREFIX.size + length
     if align(end) > len(frame):
         raise StoreError(f"this value is truncated: its header needs {align(end)} bytes of {len(frame)}")
@@ -101,8 +92,8 @@ def array_head(dtype: np.dtype[Any], shape: tuple[int, ...], fortran: bool) -> b
     return pack_head(KIND_ARRAY, [described, shape, fortran])
 
 
-def read_array(frame: bytes | memoryview) -> NDArray[Any]:
-    """The array in a frame, on the frame's own memory."""
+def read_array(frame: bytes | memoryview, items: memoryview | None = None) -> NDArray[Any]:
+    """The array in a frame, on the frame's own memory, or on `items` if they lie elsewhere."""
     kind, header, offset = unpack_head(frame)
     if kind != KIND_ARRAY:
         raise StoreError(f"this value is not an array: its kind is {kind}")
@@ -113,6 +104,8 @@ def read_array(frame: bytes | memoryview) -> NDArray[Any]:
             raise ValueError(f"dtype {dtype} with shape {shape}")
     except Exception as error:
         raise StoreError(f"this array's header is damaged: {error}") from error
+    if items is not None:
+        frame, offset = items, 0
     try:
         return np.ndarray(shape, dtype, frame, offset, None, "F" if fortran else "C")
     except (TypeError, ValueError) as error:

@@ -11,10 +11,10 @@ from numpy.typing import NDArray
 from pyobjstore._codecs.builder import FrameBuilder
 
 
-def add_array(builder: FrameBuilder, array: NDArray[Any]) -> int:
+def add_array(builder: FrameBuilder, array: NDArray[Any], *, in_order: bool = False) -> int:
     """Place the items of an array in the data area in C order, and return their offset."""
     if array.flags.c_contiguous:
-        return builder.add_buffer(array, array.nbytes)
+        return (builder.append if in_order else builder.add_buffer)(array, array.nbytes)
     return builder.add_fill(partial(gather, array), array.nbytes)
 
 

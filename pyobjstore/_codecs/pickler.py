@@ -29,6 +29,7 @@ T = TypeVar("T")
 _CODECS = {
     "annotationlib": "for_typing",
     "functools": "for_functools",
+    "jaxlib": "for_jax",
     "multiprocessing": "for_multiprocessing",
     "numpy": "for_numpy",
     "pandas": "for_pandas",

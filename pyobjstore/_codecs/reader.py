@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import pickle
 from collections.abc import Callable, Sequence
 from contextvars import ContextVar
@@ -11,33 +10,41 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from pyobjstore._codecs.frames import (
-    ALIGNMENT,
-    KIND_ARRAY,
-    KIND_PICKLE,
-    align,
-    head_size,
-    read_array,
-    unpack_head,
-)
+from pyobjstore._codecs import pieces
+from pyobjstore._codecs.frames import KIND_ARRAY, KIND_PICKLE, align, read_array, unpack_head
 from pyobjstore.errors import StoreError
 
-# Where the pickle starts and ends, where the data area does, the number of Refs, the spans and the plans.
-_Layout = tuple[int, int, int, int, int, Sequence[int], dict[str, Any]]
 _BYTE = np.dtype(np.uint8)
 
 
 class Loading:
     """The frame that is being unpickled, as the functions named in its pickle see it."""
 
-    __slots__ = ("data", "plans", "readonly", "refs", "scratch")
+    __slots__ = ("data", "parts", "plans", "readonly", "refs", "scratch")
 
-    def __init__(self, data: memoryview, refs: Sequence[Any], plans: dict[str, Any], readonly: bool) -> None:
+    def __init__(
+        self,
+        data: memoryview,
+        parts: Sequence[memoryview],
+        refs: Sequence[Any],
+        plans: dict[str, Any],
+        readonly: bool,
+    ) -> None:
         self.data = data
+        self.parts = parts
         self.refs = refs
         self.plans = plans
         self.readonly = readonly
         self.scratch: dict[Any, Any] = {}
+
+    def buffer(self, offset: Any, nbytes: Any) -> memoryview:
+        if type(offset) is int and -len(self.parts) <= offset < 0:
+            return _slice(self.parts[~offset], 0, nbytes)
+        return _slice(self.data, offset, nbytes)
+
+    def array_base(self, offset: Any, nbytes: Any) -> NDArray[np.uint8]:
+        buffer = self.buffer(offset, nbytes)
+        return np.frombuffer(buffer.toreadonly() if self.readonly else buffer, _BYTE)
 
 
 loading: ContextVar[Loading] = ContextVar("pyobjstore.loading")
@@ -50,8 +57,13 @@ def data_area() -> NDArray[np.uint8]:
 
 
 def data_slice(offset: int, nbytes: int) -> memoryview:
-    """A writable part of the frame's data area."""
-    return _slice(loading.get().data, offset, nbytes)
+    """A writable buffer, by the offset that the builder gave it."""
+    return loading.get().buffer(offset, nbytes)
+
+
+def array_base(offset: int, nbytes: int) -> NDArray[np.uint8]:
+    """Like `data_area`, for one buffer."""
+    return loading.get().array_base(offset, nbytes)
 
 
 def ref_at(index: int) -> Any:
@@ -66,33 +78,47 @@ def deserialize(
     `refs` are the Refs that the frame names by index, or a function that is called for them if it names
     any. Like any unpickling, this can run code.
     """
-    frame = memoryview(frame)
-    layout = _short_layout(frame[:ALIGNMENT].tobytes()) or _layout(frame)
-    if layout is None:
-        array = read_array(frame)
+    return load_pieces([memoryview(frame)], refs, readonly)
+
+
+def load_pieces(
+    frame_pieces: Sequence[memoryview],
+    refs: Sequence[Any] | Callable[[], Sequence[Any]] = (),
+    readonly: bool = False,
+) -> Any:
+    """Like `deserialize`, for a whole frame, or for one that ends before its parts, followed by those."""
+    frame, *parts = frame_pieces
+    kind, header, start = unpack_head(frame)
+    if kind == KIND_ARRAY:
+        array = read_array(frame, *parts[:1])
         if readonly:
             array.flags.writeable = False
         return array
+    if kind != KIND_PICKLE:
+        raise _newer_kind(kind)
 
-    start, end, data_start, data_end, ref_count, spans, plans = layout
-    if data_end > len(frame):
+    stream_nbytes, data_nbytes, ref_count, spans, plans, _ = _check_header(header)
+    end = start + stream_nbytes
+    data_end = align(end) + data_nbytes
+    if data_end > len(frame) and not parts:
         raise StoreError(f"this object is truncated: {len(frame)} of {data_end} bytes")
     if callable(refs):
         refs = refs() if ref_count else ()
     if ref_count > len(refs):
         raise StoreError(f"this object holds {ref_count} Refs, but only {len(refs)} came with it")
-    data = frame[data_start:data_end]
+    data = frame[align(end) : data_end]
+    if "parts" in plans and not parts:
+        parts = [_slice(data, *span) for span in plans["parts"]]
+    state = Loading(data, parts, refs, plans, readonly)
     buffers = None
     if spans:
-        source = data.toreadonly() if readonly else data
         # A type may rebuild itself from memoryview(buffer).obj, which must not be the whole frame.
-        parts = (_slice(source, *span) for span in zip(spans[::2], spans[1::2], strict=True))
-        buffers = [np.frombuffer(part, _BYTE).data for part in parts]
+        buffers = [state.array_base(*span).data for span in zip(spans[::2], spans[1::2], strict=True)]
 
     # No token: Ctrl-C could come between `set` and `try`, and the variable would keep the frame for ever.
     outer: Any = loading.get(None)
     try:
-        loading.set(Loading(data, refs, plans, readonly))
+        loading.set(state)
         return pickle.loads(frame[start:end], buffers=buffers)
     except (pickle.UnpicklingError, EOFError) as error:
         if error.__traceback__ and error.__traceback__.tb_next:  # raised by the value's own code
@@ -104,7 +130,8 @@ def deserialize(
 
 def describe(frame: Any) -> str:
     """The type of a frame's value, such as "float64[3, 4]" or "pandas.DataFrame". Unpickles nothing."""
-    kind, header, _ = unpack_head(memoryview(frame))
+    frame = memoryview(frame)
+    kind, header, _ = unpack_head(pieces.first_piece(frame) if pieces.is_in_pieces(frame) else frame)
     if kind == KIND_PICKLE:
         return _check_header(header)[-1]
     if kind != KIND_ARRAY:
@@ -115,24 +142,6 @@ def describe(frame: Any) -> str:
         return f"{np.dtype(dtype) if isinstance(dtype, str) else 'record'}{list(shape)}"
     except (TypeError, ValueError, SyntaxError) as error:
         raise StoreError(f"this array's header is damaged: {error}") from error
-
-
-def _layout(frame: bytes | memoryview) -> _Layout | None:
-    """None for an array."""
-    kind, header, start = unpack_head(frame)
-    if kind == KIND_ARRAY:
-        return None
-    if kind != KIND_PICKLE:
-        raise _newer_kind(kind)
-    stream_nbytes, data_nbytes, ref_count, spans, plans, _ = _check_header(header)
-    data_start = align(start + stream_nbytes)
-    return start, start + stream_nbytes, data_start, data_start + data_nbytes, ref_count, spans, plans
-
-
-@functools.lru_cache(maxsize=1024)
-def _short_layout(start: bytes) -> _Layout | None:
-    """The layout, if the start of a frame holds its whole head. Most do, and many are alike."""
-    return _layout(start) if head_size(start) <= len(start) else None
 
 
 def _newer_kind(kind: int) -> StoreError:

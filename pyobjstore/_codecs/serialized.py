@@ -3,23 +3,22 @@
 from __future__ import annotations
 
 import ctypes
-import functools
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
+from pyobjstore._codecs import borrowing, pieces
 from pyobjstore._codecs.builder import FrameBuilder
-from pyobjstore._codecs.for_numpy import DTYPE_NAMES
 from pyobjstore._codecs.frames import (
     ALIGNMENT,
     KIND_PICKLE,
     PADDING,
+    VERSION,
     FrameWriter,
     array_head,
     is_plain_array,
     pack_head,
-    remember,
 )
 from pyobjstore._codecs.gather import add_array
 from pyobjstore._codecs.pickler import Pickler
@@ -30,25 +29,52 @@ from pyobjstore.errors import Error, SerializationError
 _MEMCMP_BYTES = 1 << 16
 _libc = ctypes.CDLL(None)
 
-_BATCH_TYPES = (list, tuple, dict)
-_MAX_BATCH_ARRAYS = 32
-_MAX_BATCH_PREFIX_BYTES = 2048
-# By a batch's type, keys, dtypes and shapes: all of its frame that comes before the data area.
-_batch_prefixes: dict[tuple[Any, ...], bytes] = {}
-
 
 class Serialized:
     """The frame of a value. It points at the value's buffers, so it is no snapshot of them."""
 
-    __slots__ = ("_builder", "_data_start", "_prefix", "nbytes", "refs")
+    __slots__ = ("_builder", "_data_start", "_lead", "_prefix", "homes", "nbytes", "refs")
 
-    def __init__(self, prefix: list[Any], builder: FrameBuilder) -> None:
-        """`prefix` is the bytes that come before the builder's data area."""
+    def __init__(self, prefix: list[Any], builder: FrameBuilder, lead: FrameBuilder | None = None) -> None:
+        """`prefix` comes before the builder's data area. `lead` is that area without its parts."""
         self._builder = builder
+        self._lead = lead
         self._prefix = prefix
         self._data_start = sum(map(len, prefix))
         self.nbytes: int = self._data_start + builder.data_nbytes
         self.refs: list[Any] = list(builder.refs)
+        self.homes: list[Any] = []
+
+    def borrowing(self, store: Any, *, lasting: bool = True) -> Serialized:
+        """What `store` needs to keep of the frame. The object must have `homes` as children, after `refs`.
+
+        Unless it is `lasting`, it may keep a home of any size alive for a small part.
+        """
+        lead = self._lead
+        chosen = lead and not self.homes and borrowing.choose(store, lead.parts, lasting)
+        if not lead or not chosen:
+            return self
+        start = pieces.list_size(1 + len(lead.parts))
+        listed = {
+            each.number: pieces.Piece(home, each.offset, each.nbytes)
+            for home, found in enumerate(chosen.values(), 1)
+            for each in found
+        }
+        copied = {number: part for number, part in enumerate(lead.parts) if number not in listed}
+        builder, offsets = lead.with_buffers(list(copied.values()))
+        for (number, part), offset in zip(copied.items(), offsets, strict=True):
+            listed[number] = pieces.Piece(0, start + self._data_start + offset, part.nbytes)
+        first = pieces.Piece(0, start, self._data_start + lead.data_nbytes)
+        head = pieces.pack_list([first, *(listed[number] for number in sorted(listed))], self.nbytes)
+        # With `lead` it keeps the parts, and so the bytes of their homes.
+        stored = Serialized([head, *self._prefix], builder, lead)
+        stored.homes = list(chosen)
+        return stored
+
+    @property
+    def places(self) -> tuple[Any, ...]:
+        """Equal for frames that borrow the same bytes, and empty for one that borrows none."""
+        return (self._prefix[0], *self.homes) if self.homes else ()
 
     def buffers(self) -> list[Any] | None:
         """The frame as contiguous buffers, back to back. None if a part exists only once it is written."""
@@ -73,8 +99,23 @@ class Serialized:
 
     def matches(self, ref: Any) -> bool:
         """Whether the stored object has exactly these bytes and these Refs."""
-        stored = np.frombuffer(ref.frame(), np.uint8)
-        if len(stored) != self.nbytes or ref.refs() != self.refs:
+        if self.homes:
+            return ref._children() == self.refs + self.homes and self._equals(ref._stored())
+        if ref.refs() != self.refs:
+            return False
+        if self._lead is None:
+            return self._equals(ref.frame())
+        first, *others = ref._pieces()
+        if not others:
+            return self._equals(first)
+        return Serialized(self._prefix, self._lead)._equals(first) and all(
+            _starts_with(np.frombuffer(other, np.uint8), np.frombuffer(part, np.uint8))
+            for other, part in zip(others, self._lead.parts, strict=True)  # equal heads list equal sizes
+        )
+
+    def _equals(self, frame: memoryview) -> bool:
+        stored = np.frombuffer(frame, np.uint8)
+        if len(stored) != self.nbytes:
             return False
         for offset, buffer in zip(*self._pieces(), strict=True):
             if not _starts_with(stored[offset:], np.frombuffer(buffer, np.uint8)):
@@ -88,7 +129,7 @@ class Serialized:
 
     def digest(self) -> bytes:
         """A hash of the frame and its Refs."""
-        digest = lazy.module("xxhash").xxh3_128(repr(list(map(hash, self.refs))).encode())
+        digest = lazy.module("xxhash").xxh3_128(repr(list(map(hash, self.refs + self.homes))).encode())
         for buffer in self.buffers() or [self.tobytes()]:
             digest.update(np.frombuffer(buffer, np.uint8))
         return bytes(digest.digest())
@@ -115,49 +156,22 @@ def _starts_with(whole: Any, part: Any) -> bool:
 
 
 def serialize(
-    obj: Any, *, pickler: Callable[..., Pickler] | None = None, put: Callable[[Any], Any] | None = None
+    obj: Any,
+    *,
+    pickler: Callable[..., Pickler] | None = None,
+    put: Callable[[Any], Any] | None = None,
+    store: Any = None,
 ) -> Serialized:
     """Lay `obj` out as a frame, without copying its large buffers or taking tickets for its Refs.
 
     `pickler` is a subclass of `Pickler`. `put` stores the pieces of a stream as objects of their
-    own; without it, a stream is read into memory.
+    own; without it, a stream is read into memory. With `store`, a put into that Store need not copy the
+    buffers that lie in it already; the frame's bytes then depend on which those are.
     """
-    builder = FrameBuilder(put)
-    if pickler is None:
-        if type(obj) in _BATCH_TYPES and (serialized := _batch_frame(builder, obj)):
-            return serialized
-        if is_plain_array(obj):
-            return _array_frame(builder, obj)
+    builder = FrameBuilder(put, store)
+    if pickler is None and is_plain_array(obj):
+        return _array_frame(builder, obj)
     return _pickle(builder, obj, pickler or Pickler)
-
-
-def _batch_frame(builder: FrameBuilder, batch: Any) -> Serialized | None:
-    """For a list, tuple or dict of a few dense arrays: its pickle is that of the last one of its form."""
-    if len(batch) > _MAX_BATCH_ARRAYS:
-        return None
-    kind = type(batch)
-    batch = kind(batch)  # another thread may change the original
-    arrays = batch.values() if kind is dict else batch
-    facts: list[Any] = [kind]
-    for array in arrays:
-        if type(array) is not np.ndarray or not array.flags.c_contiguous:
-            return None
-        facts += DTYPE_NAMES.get(id(array.dtype)), array.shape
-    if None in facts or len(set(map(id, arrays))) < len(arrays):
-        return None
-    if kind is dict:
-        if set(map(type, batch)) != {str}:  # keys of other types can be equal and not the same
-            return None
-        facts += batch
-    form = tuple(facts)
-    if prefix := _batch_prefixes.get(form):
-        for array in arrays:
-            builder.add_buffer(array, array.nbytes)
-        return Serialized([prefix], builder)
-    serialized = _pickle(builder, batch, Pickler)
-    if serialized._data_start <= _MAX_BATCH_PREFIX_BYTES:
-        remember(_batch_prefixes, form, b"".join(serialized._prefix))
-    return serialized
 
 
 def _pickle(builder: FrameBuilder, obj: Any, pickler: Callable[..., Pickler]) -> Serialized:
@@ -183,35 +197,22 @@ def _pickle(builder: FrameBuilder, obj: Any, pickler: Callable[..., Pickler]) ->
 
 def _pickle_frame(builder: FrameBuilder, cls: type) -> Serialized:
     plans = {name: plan(builder) for name, plan in builder.planners.items()} if builder.planners else {}
+    whole, lead = builder, None
+    if builder.parts:
+        lead, (whole, offsets) = builder, builder.with_buffers(builder.parts)
+        plans["parts"] = [[offset, part.nbytes] for offset, part in zip(offsets, builder.parts, strict=True)]
     stream_nbytes = sum(map(len, builder.stream))
-    facts = stream_nbytes, builder.data_nbytes, len(builder.refs), str(cls.__module__), cls.__name__
-    if plans or builder.pickle_buffers:
-        head = _head(*facts, builder.pickle_buffers, plans)
-    else:
-        head = _usual_head(*facts)
-    return Serialized([head, *builder.stream, PADDING[-stream_nbytes % ALIGNMENT]], builder)
-
-
-def _head(
-    stream_nbytes: int,
-    data_nbytes: int,
-    ref_count: int,
-    module: str,
-    name: str,
-    spans: Any = (),
-    plans: Any = None,
-) -> bytes:
-    package = module.partition(".")[0]
-    type_name = name if package in ("builtins", "__main__") else f"{package}.{name}"
-    return pack_head(KIND_PICKLE, [stream_nbytes, data_nbytes, ref_count, spans, plans or {}, type_name])
-
-
-_usual_head = functools.lru_cache(maxsize=1024)(_head)
+    package = str(cls.__module__).partition(".")[0]
+    type_name = cls.__name__ if package in ("builtins", "__main__") else f"{package}.{cls.__name__}"
+    header = [stream_nbytes, whole.data_nbytes, len(builder.refs), builder.pickle_buffers, plans, type_name]
+    head = pack_head(KIND_PICKLE, header, VERSION if lead else 1)
+    return Serialized([head, *builder.stream, PADDING[-stream_nbytes % ALIGNMENT]], whole, lead)
 
 
 def _array_frame(builder: FrameBuilder, array: Any) -> Serialized:
     """The same frame as the store's own fast path makes, which C code can read too."""
     fortran = array.flags.fnc or (not array.flags.forc and 0 < abs(array.strides[0]) < abs(array.strides[-1]))
     add_array(builder, array.T if fortran else array)
-    builder.drop_last_padding(array.nbytes)
-    return Serialized([array_head(array.dtype, array.shape, fortran)], builder)
+    whole, lead = (builder.with_buffers(builder.parts)[0], builder) if builder.parts else (builder, None)
+    whole.drop_last_padding(array.nbytes)
+    return Serialized([array_head(array.dtype, array.shape, fortran)], whole, lead)

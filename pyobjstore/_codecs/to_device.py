@@ -14,7 +14,7 @@ from typing import Any
 
 import numpy as np
 
-from pyobjstore._codecs.reader import deserialize
+from pyobjstore._codecs.reader import load_pieces
 from pyobjstore._system import lazy
 from pyobjstore.errors import InvalidArgumentError, ResourceError
 
@@ -31,12 +31,14 @@ def load(ref: Any, device: Any) -> Any:
     """The value of `ref` with every tensor on `device`. A bare numpy array arrives as a tensor."""
     torch, device = _check(device)
     for_torch = lazy.module("pyobjstore._codecs.for_torch")
-    frame = ref.frame()
-    upload = partial(_upload, torch, ref, torch.frombuffer(frame, dtype=torch.uint8), device)
+    pieces = ref._pieces()
+    # Only an object's own pages are locked, so one that borrows takes CUDA's ordinary way.
+    frame = torch.frombuffer(pieces[0], dtype=torch.uint8) if len(pieces) == 1 else torch.empty(0)
+    upload = partial(_upload, torch, ref, frame, device)
     outer = for_torch.destination.get()
     try:
         for_torch.destination.set((device, upload))
-        value = deserialize(frame, ref.refs())
+        value = load_pieces(pieces, ref.refs())
     finally:
         for_torch.destination.set(outer)
     if type(value) is not np.ndarray:

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Iterable
+from itertools import accumulate
 from typing import Any
 
 from pyobjstore._discovery.connection import Connection
 from pyobjstore._store.draft import FrameDraft
 from pyobjstore._store.ref import Ref
-from pyobjstore._system.binding import ffi
+from pyobjstore._system.binding import ffi, lib
 from pyobjstore.errors import InvalidArgumentError, ObjectNotFoundError
 
 _NO_OBJECT = 1  # an id of generation 0, which no object ever has
@@ -33,7 +34,7 @@ class Children:
         if self._is_here(ref):
             return ref._id
         self._copy_with_descendants(ref)
-        return copy._id if (copy := self._copies[ref]) else _NO_OBJECT
+        return copy._id | (ref._id & lib.POS_BYTES) if (copy := self._copies[ref]) else _NO_OBJECT
 
     def _is_here(self, ref: Ref[Any]) -> bool:
         return ref._key()[0] == self._connection.store_id
@@ -58,8 +59,8 @@ class Children:
                 "a SharedArray or a Queue cannot go into another store, where it would no longer be shared: "
                 "make it in that store, or put a copy of its array instead"
             )
-        with FrameDraft(
-            self._connection, source.nbytes, self.ids_of(source.refs()), ffi.NULL, False
-        ) as draft:
-            draft.write(0, source.frame())
+        buffers = source._frame_buffers(False)
+        *offsets, nbytes = accumulate(map(len, buffers), initial=0)
+        with FrameDraft(self._connection, nbytes, self.ids_of(source.refs()), ffi.NULL, False) as draft:
+            draft.write_many(offsets, buffers)
         return draft.ref

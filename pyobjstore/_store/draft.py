@@ -31,6 +31,7 @@ class FrameDraft:
         self.nbytes = nbytes
         self._connection = connection
         self._naming = naming
+        self._borrows = any(child & lib.POS_BYTES for child in children)
         self._ref: Ref[Any] | None = None
         view = View(connection)
         flags = lib.POS_MUTABLE if mutable else 0
@@ -76,6 +77,8 @@ class FrameDraft:
                 self._ref = acquire(self._connection, self.nbytes, lib.pos_seal, _slot(view)[0], self._naming)
             finally:
                 self.discard()
+            if self._borrows:
+                self._ref.nbytes = self.nbytes  # and it adds what is borrowed
         return self._ref
 
     def discard(self) -> None:

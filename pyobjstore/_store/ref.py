@@ -1,6 +1,6 @@
 """Ref: a handle that keeps its object alive, and that travels between processes as a pickle.
 
-Its base, csrc/handle/handle.c, owns the hold and has `get` and `frame`. A pickle is the call `Ref(token)`,
+Its base, csrc/handle/handle.c, owns the hold and has `get`. A pickle is the call `Ref(token)`,
 which comes to `load` unless the store is open here already.
 """
 
@@ -11,6 +11,7 @@ from collections.abc import Callable
 from types import FrameType
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
+from pyobjstore._codecs import pieces
 from pyobjstore._discovery import connection as _connection
 from pyobjstore._discovery import token as _token
 from pyobjstore._discovery.connection import Connection
@@ -52,17 +53,60 @@ class Ref(handle.Handle, Generic[T_co]):
             return self.get(readonly=readonly)
         if not self.mutable:
             raise InvalidArgumentError("shared=True needs an object that was created with mutable=True")
-        return _decode(self.frame(shared=True), 0, self.nbytes, readonly, self)
+        return _decode(self._stored(shared=True), 0, self.nbytes, readonly, self)
+
+    def frame(self, *, shared: bool = False) -> memoryview:
+        """The object's serialized form: private and writable, or with `shared` the store's own pages.
+
+        For an object that borrows bytes it is always a copy.
+        """
+        buffers = self._frame_buffers(shared)
+        return buffers[0] if len(buffers) == 1 else pieces.joined(buffers)
 
     def refs(self) -> list[Ref[Any]]:
         """The Refs inside the object, in the order by which its frame names them."""
         connection = self._resolve()
-        count = call(lib.pos_children, connection.handle, self._id, ffi.NULL, 0)
+        return [_hold_child(connection, child) for child in self._child_ids() if not child & lib.POS_BYTES]
+
+    def _children(self) -> list[Ref[Any]]:
+        """`refs()`, and then its homes. With `_stored()`, this is the object as it lies in the store."""
+        connection = self._resolve()
+        return [_hold_child(connection, child) for child in self._child_ids()]
+
+    def _child_ids(self) -> list[int]:
+        connection = self._resolve()
+        count = 0 if self._is_home else call(lib.pos_children, connection.handle, self._id, ffi.NULL, 0)
         if not count:
             return []
         ids = ffi.new("pos_id[]", count)
         call(lib.pos_children, connection.handle, self._id, ids, count)
-        return [_hold_child(connection, child) for child in ids]
+        return list(ids)
+
+    @property
+    def _is_home(self) -> bool:
+        """Whether it stands for an object's stored bytes alone. Those can outlive the object."""
+        return bool(self._id & lib.POS_BYTES)
+
+    def _as_home(self) -> Ref[Any]:
+        """As a child of a new object, it is borrowed from. It holds nothing, so keep this Ref until then."""
+        return handle.empty_ref(self._resolve(), self._id | lib.POS_BYTES, self._describe().size)
+
+    def _pieces(self) -> list[memoryview]:
+        """The frame for `reader.load_pieces`, with nothing copied."""
+        return self._split(self._stored(), False)
+
+    def _frame_buffers(self, shared: bool) -> list[memoryview]:
+        """The frame as buffers back to back, with nothing copied."""
+        stored = self._stored(shared=shared)
+        found = self._split(stored, shared)
+        return found if len(found) == 1 else pieces.padded(stored, found)
+
+    def _split(self, stored: memoryview, shared: bool) -> list[memoryview]:
+        if not pieces.is_in_pieces(stored):
+            return [stored]
+        ids = [child for child in self._child_ids() if child & lib.POS_BYTES]
+        homes = [handle.empty_ref(self._connection, home, 0)._stored(shared=shared) for home in ids]
+        return pieces.split(stored, homes) if homes else [stored]
 
     def exists(self) -> bool:
         """Whether `get` would find the object. It may ask another machine, but fetches nothing."""
@@ -184,7 +228,9 @@ class Ref(handle.Handle, Generic[T_co]):
 
     def __repr__(self) -> str:
         store_id, object_id = self._identity()
-        return f"<Ref {store_id[:6]}/{object_id:x}: {self._summary()}{format_size(self.nbytes)}>"
+        summary = self._summary()
+        size = format_size(self.nbytes if summary else self._known_nbytes)
+        return f"<Ref {store_id[:6]}/{object_id:x}: {summary}{size}>"
 
     def _summary(self) -> str:
         """Its name and type. A repr must fetch nothing, wait for no stopped process and never fail."""
@@ -193,7 +239,7 @@ class Ref(handle.Handle, Generic[T_co]):
         if status != lib.POS_OK:
             return "gone, " if status == lib.POS_NOT_FOUND else ""
         try:
-            kind = lazy.module("pyobjstore._codecs.reader").describe(self.frame(shared=True))
+            kind = lazy.module("pyobjstore._codecs.reader").describe(self._stored(shared=True))
         except (Error, ImportError):  # nothing can be imported while the interpreter exits
             return ""
         name = text(info.name)
@@ -223,8 +269,11 @@ def reach_other_machines_with(remote: Callable[[], Any]) -> None:
 
 def _decode(memory: Any, start: int, size: int, readonly: bool, ref: Ref[Any] | None) -> Any:
     """The value of a frame that needs the codecs. Without `ref`, there are no Refs inside it."""
-    deserialize = lazy.module("pyobjstore._codecs.reader").deserialize
-    return deserialize(memoryview(memory)[start : start + size], ref.refs if ref else (), readonly=readonly)
+    load_pieces = lazy.module("pyobjstore._codecs.reader").load_pieces
+    stored = memoryview(memory)[start : start + size]
+    if ref is None:
+        return load_pieces([stored], (), readonly)
+    return load_pieces(ref._split(stored, False), ref.refs, readonly)
 
 
 def _unheld(token: _token.Token) -> Ref[Any]:
@@ -250,6 +299,8 @@ def _hold_child(connection: Connection, object_id: int) -> Ref[Any]:
         return _unheld(_token.Token(connection.address, object_id, 0))
     ref.nbytes = info.size
     if original := _token.original_named(text(info.name)):
+        if ref._is_home:
+            original = original._replace(object_id=original.object_id | lib.POS_BYTES)
         ref._original = original
     return ref
 

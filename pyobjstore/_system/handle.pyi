@@ -12,6 +12,9 @@ from pyobjstore._store.ref import Ref
 
 _T = TypeVar("_T")
 
+BORROW_MIN: int
+COPY_MAX: int
+
 class Handle:
     """The base of Ref. It owns at most one hold, which ends with it.
 
@@ -20,6 +23,9 @@ class Handle:
     """
 
     nbytes: int
+    """Of the whole frame. Assign it the size that the core reports, which leaves out what is borrowed."""
+    _known_nbytes: int
+    """The one or the other, without asking the store."""
     _original: Token | None
     @property
     def _connection(self) -> Connection | None: ...
@@ -28,7 +34,8 @@ class Handle:
     def __new__(cls, token: str, /) -> Self:
         """Loads a pickle."""
     def get(self, *, readonly: bool = False, shared: bool = False, device: Any = None) -> Any: ...
-    def frame(self, *, shared: bool = False) -> memoryview: ...
+    def _stored(self, *, shared: bool = False) -> memoryview:
+        """The object's own bytes: its frame, unless it borrows (see _codecs/pieces.py)."""
     def _take(self, function: Callable[..., int], /, *args: object) -> int:
         """Makes a cffi call that returns a hold or a status, and makes that its `_id`, in one step."""
     def _take_from(self, giver: Handle, /) -> None:
@@ -61,6 +68,9 @@ class StoreBase:
         device: Any = None,
     ) -> list[Any]: ...
     def _put_version(self, value: _T, name: str, version: int, /) -> Ref[_T]: ...
+    def _locate(self, buffer: Any, /) -> tuple[int, int, int] | None:
+        """The home that a contiguous buffer lies in, that home's size, and the buffer's offset in it."""
+    def _may_borrow(self, buffer: Any, /) -> bool: ...
 
 class QueueBase:
     """The base of Queue. It passes small messages.
@@ -106,3 +116,9 @@ def id_named(connection: Connection, name: str, /) -> int:
 
 def pickle_plain(value: object, /) -> bytes | None:
     """The pickle of a small value made of built-in types alone, or None for any other value."""
+
+def numpy_allocator() -> object:
+    """numpy's handler of array memory in this context."""
+
+def set_numpy_allocator(allocator: object, /) -> None: ...
+def store_allocator(connection: Connection, fallback: object, /) -> object: ...

@@ -12,7 +12,7 @@ import os
 import struct
 import threading
 import zlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import IO
 
 from xxhash import xxh3_64_intdigest
@@ -51,6 +51,19 @@ class Writer:
                 self.flush()
                 self._write_all(block)
 
+    def write_joined(self, buffers: Iterable[bytes | memoryview]) -> None:
+        """Like `write` of them all joined. Only a block that spans two is copied."""
+        begun = bytearray()
+        for buffer in buffers:
+            head = -len(begun) % BLOCK_BYTES
+            begun += buffer[:head]
+            if len(buffer) > head:
+                tail = len(buffer) - (len(buffer) - head) % BLOCK_BYTES
+                self.write(bytes(begun))
+                self.write(buffer[head:tail])
+                begun = bytearray(buffer[tail:])
+        self.write(bytes(begun))
+
     def write_checksum(self) -> None:
         self._collected += _CHECKSUM.pack(self._sum % 2**64)
         self._position += _CHECKSUM.size
@@ -72,11 +85,12 @@ class Reader:
 
     _layout = _CHECKSUM
 
-    def __init__(self, stream: IO[bytes], label: str, start: bytes, is_own_file: bool) -> None:
-        """`start` was read already. With `is_own_file`, `stream` is a file that `load` opened itself."""
+    def __init__(self, stream: IO[bytes], label: str, start: bytes, path: str | None, version: int) -> None:
+        """`start` was read already. With `path`, `stream` is a file that `load` opened itself."""
         self._stream = stream
         self._label = label
-        self._is_own_file = is_own_file
+        self.path = path
+        self.version = version
         self._position = self._sum = 0
         self._add(start)
 
@@ -119,7 +133,7 @@ class Reader:
         return block
 
     def _threads_for(self, nbytes: int) -> int:
-        if not self._is_own_file:
+        if self.path is None:
             return 1
         # A pipe has no size, and a truncated file should not be given memory for what it lacks.
         if os.fstat(self._stream.fileno()).st_size < self._position + nbytes:

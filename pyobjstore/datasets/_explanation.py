@@ -11,12 +11,13 @@ import sys
 from bisect import bisect_right
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from types import CellType, FunctionType, ModuleType
+from types import FunctionType, ModuleType
 from typing import Any
 
 import numpy as np
 
 import pyobjstore
+from pyobjstore._codecs.functions import is_filled
 from pyobjstore.errors import SerializationError
 from pyobjstore.limits import format_size
 
@@ -107,7 +108,7 @@ def _children(value: Any) -> list[tuple[str, Any]]:
         return [(f"[{index}]", item) for index, item in enumerate(value)]
     if isinstance(value, FunctionType):
         cells = zip(value.__code__.co_freevars, value.__closure__ or (), strict=True)
-        return [(f".{name}", cell.cell_contents) for name, cell in cells if _is_filled(cell)]
+        return [(f".{name}", cell.cell_contents) for name, cell in cells if is_filled(cell)]
     if _is_a(value, "pandas", "DataFrame") and value.shape[1] <= _MAX_CHILDREN:
         return [(f"[{name!r}]", column.array) for name, column in value.items()] + [(".index", value.index)]
     if _is_a(value, "polars", "DataFrame") and value.width <= _MAX_CHILDREN:
@@ -119,11 +120,6 @@ def _children(value: Any) -> list[tuple[str, Any]]:
         return []
     names = [*getattr(value, "__dict__", ()), *getattr(value, "__dataclass_fields__", ())]
     return [(f".{name}", getattr(value, name, None)) for name in dict.fromkeys(names) if name.isidentifier()]
-
-
-def _is_filled(cell: CellType) -> bool:
-    # Against an empty cell, contents are not compared.
-    return cell != CellType()
 
 
 def _by_key(mapping: Mapping[Any, Any]) -> list[tuple[str, Any]]:

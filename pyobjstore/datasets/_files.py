@@ -1,12 +1,11 @@
 """save and load: an object and all that it refers to, as one stream. See docs/formats/values.md.
 
-Frames are written as they lie in the store, children before parents, each once. Neither side seeks
-in a stream, and load reads no byte past the end, so pipes, sockets and several saves in a row all work.
+Neither side seeks in a stream, and load reads no byte past the end, so pipes, sockets and several saves in a
+row all work.
 """
 
 from __future__ import annotations
 
-import contextlib
 import io
 import os
 import stat
@@ -14,18 +13,17 @@ import struct
 from typing import IO, Any, TypeAlias
 
 import pyobjstore
+from pyobjstore._system.atomic_files import whole_file
 from pyobjstore.datasets._checksummed import Reader, Version1Reader, Writer, read_up_to
-from pyobjstore.errors import InvalidArgumentError, ObjectNotFoundError, StoreError
+from pyobjstore.datasets._records import BORROWS, ELSEWHERE, MUTABLE, AnyRef, Record, SaveApart, records_of
+from pyobjstore.errors import InvalidArgumentError, StoreError
 
 File: TypeAlias = "str | bytes | os.PathLike[Any] | IO[bytes]"
-AnyRef: TypeAlias = "pyobjstore.Ref[Any]"
-# Each object with the positions of its children.
-_Objects: TypeAlias = "list[tuple[AnyRef, list[int]]]"
 
 MAGIC = b"\x89POS\r\n\x1a\n"
-VERSION = 2
+VERSION = 3  # of a file in which an object borrows. Others say 2, which earlier releases read
 _START = struct.Struct("<8sIQ")  # the magic, the version, the number of objects
-_RECORD = struct.Struct("<QQ?")  # the frame's size, its number of Refs, whether it is mutable
+_RECORD = struct.Struct("<QQB")  # the size of its content, its number of children, its kind
 _POSITION = struct.Struct("<Q")
 _READ_BUFFER_BYTES = 64 << 10
 _MAX_FRAME_BYTES = 1 << 46
@@ -43,11 +41,38 @@ def save(ref: AnyRef | str, file: File) -> None:
         raise InvalidArgumentError(
             f"save takes a Ref or a name, not a {type(ref).__name__}; use save(put(value), file)"
         )
-    objects = _children_first(ref)
+    records = records_of(ref, None)
     if isinstance(file, _PATH_TYPES):
-        _write_path(os.fsdecode(file), objects)
+        _write_path(os.fsdecode(file), records)
     else:
-        _write_stream(_binary_stream(file, "write"), objects)
+        _write_stream(_binary_stream(file, "write"), records)
+
+
+def save_with_homes_apart(ref: AnyRef, stream: IO[bytes], save_apart: SaveApart) -> None:
+    """Like `save`, but the file only names the bytes that it borrows, so that many files can share them.
+
+    `save_apart(home)` must `save` the home, unless it has already, and return its path from this folder.
+    """
+    _write_stream(stream, records_of(ref, save_apart))
+
+
+def homes_apart(path: str) -> list[str]:
+    """The paths that a file names, as `save_apart` returned them. It skips, and does not verify, the rest."""
+    with open(path, "rb") as stream:
+        reader, count = _read_start(stream, path)
+        found = []
+        for _ in range(count if reader.version >= 3 else 0):
+            start = stream.read(_RECORD.size + _POSITION.size)  # a checksum is as long as a position
+            if len(start) < _RECORD.size + _POSITION.size:
+                raise reader.corrupted()
+            nbytes, child_count, kind = _RECORD.unpack_from(start)
+            end = stream.tell() + nbytes + (child_count + 1) * _POSITION.size
+            if end > os.fstat(stream.fileno()).st_size:
+                raise reader.corrupted()
+            if kind == ELSEWHERE:
+                found.append(os.fsdecode(stream.read(nbytes)))
+            stream.seek(end)
+        return found
 
 
 def load(
@@ -64,28 +89,7 @@ def load(
         return _read_objects(*_read_start(stream, os.fsdecode(file)), store, name, replace)
 
 
-def _children_first(root: AnyRef) -> _Objects:
-    """Each object once. No recursion: chains can be long."""
-    if not root.refs():
-        return [(root, [])]
-    positions: dict[AnyRef, int] = {}
-    objects: _Objects = []
-    stack: list[tuple[AnyRef, list[AnyRef] | None]] = [(root, None)]
-    while stack:
-        ref, children = stack.pop()
-        if children is not None:
-            positions[ref] = len(objects)
-            objects.append((ref, [positions[child] for child in children]))
-        elif ref not in positions:
-            if ref is not root and not ref.exists():
-                raise ObjectNotFoundError(f"cannot save {root!r}: it refers to {ref!r}, which was deleted")
-            children = ref.refs()
-            stack.append((ref, children))
-            stack.extend((child, None) for child in reversed(children))
-    return objects
-
-
-def _write_path(path: str, objects: _Objects) -> None:
+def _write_path(path: str, records: list[Record]) -> None:
     if path.endswith("/"):
         raise InvalidArgumentError(f"save writes one file, and {path!r} names a folder: add a file name")
     target, mode = path, _mode_of(path)
@@ -95,10 +99,10 @@ def _write_path(path: str, objects: _Objects) -> None:
         if mode is None and os.path.exists(path):  # an open file that has no name, as in /proc/self/fd
             mode = stat.S_IFLNK
     if mode is None or stat.S_ISREG(mode):
-        _replace_file(target, mode, objects)
+        _replace_file(target, mode, records)
     else:  # a pipe or a device
         with open(path, "wb", 0) as stream:
-            _write_stream(stream, objects)
+            _write_stream(stream, records)
 
 
 def _mode_of(path: str) -> int | None:
@@ -108,34 +112,29 @@ def _mode_of(path: str) -> int | None:
         return None
 
 
-def _replace_file(path: str, mode: int | None, objects: _Objects) -> None:
-    temporary = f"{path[: path.rfind('/') + 1]}.pyobjstore-{os.urandom(8).hex()}.tmp"
-    try:
-        with open(temporary, "xb", 0) as stream:
-            if mode is not None:
-                os.fchmod(stream.fileno(), stat.S_IMODE(mode))
-            _write_stream(stream, objects)
-            os.fsync(stream.fileno())
-        os.replace(temporary, path)
-    except BaseException as error:
-        with contextlib.suppress(OSError):
-            os.unlink(temporary)
-        if isinstance(error, OSError) and error.filename == temporary:
-            error.filename = path
-        raise
+def _replace_file(path: str, mode: int | None, records: list[Record]) -> None:
+    with whole_file(path) as fd, open(fd, "wb", 0, closefd=False) as stream:
+        if mode is not None:
+            os.fchmod(fd, stat.S_IMODE(mode))
+        _write_stream(stream, records)
+        os.fsync(fd)
 
 
-def _write_stream(stream: IO[bytes], objects: _Objects) -> None:
+def _write_stream(stream: IO[bytes], records: list[Record]) -> None:
     writer = Writer(stream)
-    writer.write(_START.pack(MAGIC, VERSION, len(objects)))
+    borrows = any(child & BORROWS for record in records for child in record.children)
+    writer.write(_START.pack(MAGIC, VERSION if borrows else 2, len(records)))
     writer.write_checksum()
-    for ref, children in objects:
-        frame, mutable = ref.frame(shared=True).toreadonly(), ref.mutable
-        writer.write(_RECORD.pack(len(frame), len(children), mutable))
+    for kind, children, content in records:
+        buffers = [buffer.toreadonly() for buffer in content()]
+        writer.write(_RECORD.pack(sum(map(len, buffers)), len(children), kind))
         writer.write_checksum()
         if children:
             writer.write(b"".join(map(_POSITION.pack, children)))
-        writer.write(frame, may_change=mutable)
+        if len(buffers) == 1:
+            writer.write(buffers[0], may_change=kind == MUTABLE)
+        else:
+            writer.write_joined(buffers)
         writer.write_checksum()
     writer.flush()
 
@@ -156,7 +155,7 @@ def _read_start(stream: IO[bytes], path: str | None) -> tuple[Reader, int]:
             f"{label} has format version {version}, newer than the {VERSION} that this pyobjstore "
             "reads; upgrade pyobjstore"
         )
-    reader = (Version1Reader if version == 1 else Reader)(stream, label, start, path is not None)
+    reader = (Version1Reader if version == 1 else Reader)(stream, label, start, path, version)
     reader.verify_checksum()
     if not (version and count):
         raise reader.corrupted()
@@ -179,13 +178,17 @@ def _read_objects(
 def _read_object(
     reader: Reader, store: pyobjstore.Store, earlier: list[AnyRef], name: str | None, replace: bool
 ) -> AnyRef:
-    nbytes, child_count, mutable = _RECORD.unpack(reader.read(_RECORD.size))
+    nbytes, child_count, kind = _RECORD.unpack(reader.read(_RECORD.size))
     reader.verify_checksum()
-    if not 0 < nbytes <= _MAX_FRAME_BYTES:
+    if not 0 < nbytes <= _MAX_FRAME_BYTES or kind > ELSEWHERE:
         raise reader.corrupted()
+    if kind == ELSEWHERE:
+        return _load_home(reader, nbytes, store)
     children = _read_children(reader, child_count, earlier) if child_count else []
     try:
-        with store.create_frame(nbytes, children, name=name, replace=replace, mutable=mutable) as draft:
+        with store.create_frame(
+            nbytes, children, name=name, replace=replace, mutable=kind == MUTABLE
+        ) as draft:
             reader.read_into(draft)
             reader.verify_checksum()
     finally:
@@ -195,9 +198,26 @@ def _read_object(
 
 def _read_children(reader: Reader, count: int, earlier: list[AnyRef]) -> list[AnyRef]:
     positions = [position for (position,) in _POSITION.iter_unpack(reader.read(count * _POSITION.size))]
-    if max(positions) >= len(earlier):
+    if max(position & ~BORROWS for position in positions) >= len(earlier):
         raise reader.corrupted()
-    return [earlier[position] for position in positions]
+    return [earlier[at & ~BORROWS]._as_home() if at & BORROWS else earlier[at] for at in positions]
+
+
+def _load_home(reader: Reader, nbytes: int, store: pyobjstore.Store) -> AnyRef:
+    relative = os.fsdecode(reader.read(nbytes))
+    reader.verify_checksum()
+    if reader.path is None:
+        raise StoreError(
+            f"this stream shares bytes with the file {relative!r}: load it by its path, where it lies"
+        )
+    path = os.path.normpath(os.path.join(os.path.dirname(os.path.realpath(reader.path)), relative))
+    try:
+        return load(path, store=store)
+    except FileNotFoundError:
+        raise StoreError(
+            f"{reader.path!r} shares bytes with {path!r}, which is missing. Move the whole folder, or make a "
+            "file that stands alone with save(load(path), new_path)"
+        ) from None
 
 
 def _binary_stream(file: Any, method: str) -> IO[bytes]:

@@ -7,7 +7,6 @@ functions that are pickled by value, which would otherwise be repeated in every 
 
 from __future__ import annotations
 
-import io
 import pickle
 from array import array
 from collections.abc import Iterable, Iterator
@@ -19,6 +18,8 @@ from typing import Any
 import numpy as np
 
 import pyobjstore
+from pyobjstore._codecs import plain
+from pyobjstore._codecs.pieces import joined
 
 TEXT, BYTES, BUILTIN, FRAME, OBJECT = range(5)
 
@@ -26,7 +27,6 @@ TEXT, BYTES, BUILTIN, FRAME, OBJECT = range(5)
 PIECE_BYTES = 16 << 20
 # From this size an item is an object of its own, which indexing maps instead of copying.
 OBJECT_BYTES = 1 << 20
-_ALIGNMENT = 64
 
 _table: ContextVar[list[Any]] = ContextVar("pyobjstore.packed_table")
 
@@ -79,32 +79,13 @@ def decode(kind: int, payload: memoryview, table: list[Any]) -> Any:
         _table.set(table)  # inside the try, or Ctrl-C could leave the table's Refs here for ever
         if kind == OBJECT:
             return table[int.from_bytes(payload, "little")].get()
-        return pyobjstore.deserialize(_aligned_copy(payload))
+        return pyobjstore.deserialize(joined([payload]))
     finally:
         _table.set(outer)
 
 
 def table_entry(index: int) -> Any:
     return _table.get()[index]
-
-
-def _aligned_copy(payload: memoryview) -> memoryview:
-    room = np.empty(len(payload) + _ALIGNMENT, np.uint8)
-    start = -room.ctypes.data % _ALIGNMENT
-    copy = room.data[start : start + len(payload)]
-    copy[:] = payload
-    return copy
-
-
-class _NotBuiltin(Exception):
-    pass
-
-
-class _BuiltinPickler(pickle.Pickler):
-    """Pickles numbers, strings and plain containers, which need no frame around them."""
-
-    def reducer_override(self, obj: Any) -> Any:
-        raise _NotBuiltin
 
 
 class _TablePickler(pyobjstore.Pickler):
@@ -139,7 +120,7 @@ class _Encoder:
         if type(item) is bytes:
             data.append(BYTES)
             data += item
-        elif (payload := _pickle_builtin(item)) is not None:
+        elif (payload := plain.dumps(item)) is not None:
             data.append(BUILTIN)
             data += payload
         elif (
@@ -150,12 +131,3 @@ class _Encoder:
         else:
             data.append(OBJECT)
             data += self.enter(self._store.put(frame)).to_bytes(8, "little")
-
-
-def _pickle_builtin(item: Any) -> bytes | None:
-    buffer = io.BytesIO()
-    try:
-        _BuiltinPickler(buffer, 5).dump(item)
-    except (_NotBuiltin, RecursionError):
-        return None
-    return buffer.getvalue()
