@@ -68,17 +68,19 @@ class Store(handle.StoreBase):
     def _put_with_codecs(self, value: Any, name: str | None, replace: bool, version: int) -> Ref[Any]:
         connection, naming = self._open(), _arguments.naming(name, replace, version)
         codecs = lazy.module("pyobjstore._codecs.serialized")
-        serialized = value if isinstance(value, codecs.Serialized) else codecs.serialize(value, put=self.put)
-        size = serialized.nbytes
+        if not isinstance(value, codecs.Serialized):
+            value = codecs.serialize(value, put=self.put, store=self)
+        serialized = value.borrowing(self)
+        size, children = serialized.nbytes, serialized.refs + serialized.homes
         if not replace:
             self._refuse_taken(name)
-        if not serialized.refs and (buffers := serialized.buffers()):
+        if not children and (buffers := serialized.buffers()):
             parts = list(map(ffi.from_buffer, buffers))
             sizes = list(map(len, parts))
             return acquire(
                 connection, size, lib.pos_put_parts, connection.handle, parts, sizes, len(parts), naming
             )
-        with self._draft(FrameDraft, size, serialized.refs, naming, False) as draft:
+        with self._draft(FrameDraft, size, children, naming, False) as draft:
             serialized.write_to(draft)
         return draft.ref
 

@@ -224,8 +224,8 @@ def test_a_foreign_or_newer_file_is_refused_by_name(tmp_path):
     with pytest.raises(StoreError, match=r"array\.npy' was not written by pyobjstore\.save"):
         load(tmp_path / "array.npy")
     data = saved(pyobjstore.put(1))
-    with pytest.raises(StoreError, match=r"version 3.*upgrade"):
-        load(io.BytesIO(data[:8] + b"\3" + data[9:]))
+    with pytest.raises(StoreError, match=r"version 4.*upgrade"):
+        load(io.BytesIO(data[:8] + b"\4" + data[9:]))
 
 
 def test_a_failed_save_keeps_the_old_file(tmp_path):
