@@ -6,6 +6,7 @@ globals of modules that the reader could import, and cannot say where a script's
 
 from __future__ import annotations
 
+import functools
 import importlib
 import linecache
 import marshal
@@ -31,7 +32,6 @@ FOR_UNPICKLING = ("__new__", "__setstate__", "__setattr__", "__hash__", "__eq__"
 _MODULE_BASICS = ("__name__", "__package__", "__path__", "__file__")
 _FIELDS = ("__name__", "__qualname__", "__module__", "__doc__", "__defaults__", "__kwdefaults__")
 _fields_of = operator.attrgetter(*_FIELDS)
-_MARSHAL_VERSION = 2  # later ones depend on reference counts, so equal code would give different frames
 _BY_COMPUTED_NAME = frozenset({"globals", "eval"})
 _DEFINITIONS = (FunctionType, type, ModuleType)
 _SIMPLE = (*_DEFINITIONS, str, int, float)
@@ -40,6 +40,7 @@ _IDENTIFIER = re.compile(r"(?<![\w.])[^\W\d]\w*")
 
 def reduce_function(builder: FrameBuilder, function: Any, attributes: dict[str, Any]) -> Reduction:
     """`attributes` stands for its `__dict__`."""
+    code = function.__code__
     fields = dict(zip(_FIELDS, _fields_of(function), strict=True))
     if annotations := annotations_of(function):
         fields["__annotations__"] = annotations
@@ -61,9 +62,9 @@ def reduce_function(builder: FrameBuilder, function: Any, attributes: dict[str, 
             # A method's data may hold instances of its class, which cannot be rebuilt until that is whole.
             data = [name for name, value in values.items() if not isinstance(value, _SIMPLE)]
             builder.postponed_globals += [(namespace, {name: values.pop(name)}) for name in data]
-    submodules = _submodules(function.__code__, [*values.values(), *contents.values()])
-    arguments = MAGIC_NUMBER, _marshalled(function.__code__), namespace, closure, name_in_script(function)
-    state = fields, attributes, contents, values, submodules, _source_of(function.__code__)
+    submodules = _submodules(code, [*values.values(), *contents.values()])
+    arguments = MAGIC_NUMBER, _marshalled(code, id(code)), namespace, closure, name_in_script(function)
+    state = fields, attributes, contents, values, submodules, _source_of(code)
     return make_function, arguments, state, None, None, fill_function
 
 
@@ -77,7 +78,7 @@ def reduce_method(_builder: FrameBuilder, method: MethodType) -> Reduction:
 
 
 def reduce_code(_builder: FrameBuilder, code: CodeType) -> Reduction:
-    return make_code, (MAGIC_NUMBER, _marshalled(code))
+    return make_code, (MAGIC_NUMBER, _marshalled(code, id(code)))
 
 
 def importable_globals(function: FunctionType) -> str | None:
@@ -168,8 +169,10 @@ def _once(builder: FrameBuilder, original: object, *call: Any) -> Call:
     return builder.stand_ins.setdefault(id(original), (original, Call(*call)))[1]
 
 
-def _marshalled(code: CodeType) -> bytes:
-    return marshal.dumps(code, _MARSHAL_VERSION)
+@functools.lru_cache(maxsize=1024)
+def _marshalled(code: CodeType, _identity: int) -> bytes:
+    """Kept, since marshal's output depends on reference counts, and equal values should have equal frames."""
+    return marshal.dumps(code)
 
 
 def _submodules(code: CodeType, values: Iterable[Any]) -> list[str]:

@@ -96,7 +96,7 @@ def test_pipes_sockets_and_proxies_work_as_arguments_params_and_results(tmp_path
             return reader
 
         (reader, writer), (near, far) = multiprocessing.Pipe(False), socket.socketpair()
-        with multiprocessing.Manager() as manager, pyobjstore.Executor(1) as pool:
+        with multiprocessing.get_context("fork").Manager() as manager, pyobjstore.Executor(1) as pool:
             ends = {"pipe": writer, "list": manager.list(), "socket": far}
             pool.submit(tell, {"n": 0}, ends).result()
             list(pool.map(tell, [{"n": 1}, {"n": 2}], [ends] * 2, chunksize=2))

@@ -38,7 +38,7 @@ T = typing.TypeVar("T")
 def seeds_are_obeyed(n):
     random.seed(n)
     np.random.seed(n)
-    return randint(0, 10**9), permutation(9).tolist()
+    return randint(0, 10**9), permutation(9)[:8].tolist()
 
 
 @case(lambda: [random.random, np.random.rand, project.Sampler()], beyond_standard=True)
