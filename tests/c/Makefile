@@ -9,8 +9,9 @@ CROSS ?= aarch64-linux-gnu-
 QEMU ?= qemu-aarch64
 WORKLOAD_SECONDS ?= 3
 FUZZ_RUNS ?= 1000000
+QUEUE_FUZZ_RUNS ?= 5000
 
-SUITES := kills recovery faults kernels asan tsan fuzz aarch64
+SUITES := kills recovery faults kernels asan tsan fuzz fuzz-queues aarch64
 CORE := $(wildcard $(ROOT)/csrc/*.c)
 HEADERS := $(wildcard $(ROOT)/csrc/*.h $(ROOT)/pyobjstore/include/*.h *.h) Makefile
 SWEEP := sweep.c trial.c operations.c support.c
@@ -52,6 +53,11 @@ fuzz: $(OUT)/fuzz
 		-artifact_prefix=$(OUT)/ 2>$<.txt && echo "ok   parsers of headers and frames ($(FUZZ_RUNS) inputs)" || \
 		tail -n 60 $<.txt)
 
+fuzz-queues: $(OUT)/fuzz
+	$(call logged,FUZZ_QUEUES=1 $(FIXED_ADDRESSES) $< -seed=1 -runs=$(QUEUE_FUZZ_RUNS) -max_len=200 -len_control=0 -timeout=20 \
+		-artifact_prefix=$(OUT)/ 2>$(OUT)/$@.txt && echo "ok   calls on queues ($(QUEUE_FUZZ_RUNS) sequences)" || \
+		tail -n 60 $(OUT)/$@.txt)
+
 aarch64: $(OUT)/workload-aarch64 $(OUT)/sweep-aarch64
 	$(call logged,$(EMULATED) $< 1 && $(EMULATED) $(OUT)/sweep-aarch64 kills 17)
 
@@ -72,7 +78,7 @@ $(OUT)/workload-aarch64: COMPILE := $(CROSS)gcc $(FLAGS) -static
 $(OUT)/workload-%: workload.c support.c $(CORE) $(HEADERS) | $(OUT)
 	$(COMPILE) $(filter %.c,$^) -o $@
 
-$(OUT)/fuzz: fuzz.c support.c $(CORE) $(HEADERS) | $(OUT)
+$(OUT)/fuzz: fuzz.c fuzz_queues.c support.c $(CORE) $(HEADERS) | $(OUT)
 	$(CLANG) $(FLAGS) $(ASAN) -fsanitize=fuzzer $(filter %.c,$^) -o $@
 
 $(OUT):

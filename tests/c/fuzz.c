@@ -1,10 +1,13 @@
 /* A libFuzzer target for the parsers of store headers and array frames.
  *
  * The first byte picks a parser. The rest is taken as it is, or XORed onto a valid input, so that the
- * search starts behind the magic numbers without a corpus. */
+ * search starts behind the magic numbers without a corpus. With FUZZ_QUEUES set, inputs go to fuzz_queues.c. */
 #include "store.h"
 #include "support.h"
 
+void fuzz_queues(const uint8_t *data, size_t size);
+
+static bool is_for_queues;
 static shared_label valid_label;
 static uint8_t valid_frame[256];
 
@@ -65,6 +68,7 @@ static bool parse_frame(const uint8_t *data, size_t size) {
 
 int LLVMFuzzerInitialize(int *count, char ***arguments) {
     (void)count, (void)arguments;
+    is_for_queues = getenv("FUZZ_QUEUES");
     int fd = store_file();
     MUST(store_format(fd, 64 * MB));
     REQUIRE(pread(fd, &valid_label, sizeof valid_label, 0) == sizeof valid_label);
@@ -89,7 +93,9 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
     if (size < 2) return 0;
     uint8_t mode = data[0], amount = data[1];
     data += 2, size -= 2;
-    if (mode % 4 == 0) {
+    if (is_for_queues) {
+        fuzz_queues(data - 2, size + 2);
+    } else if (mode % 4 == 0) {
         parse_frame(data, size);
     } else if (mode % 4 == 1) {
         uint8_t frame[sizeof valid_frame];

@@ -474,6 +474,92 @@ static void borrow_from_one(scene *at) {
 
 static int64_t spill_a_home(scene *at) { return released(at, payload_put(at->store, at->size, NEW, NULL)); }
 
+/* ---- Queues. trial.c takes what is left in them. ---- */
+
+static int64_t put_message(scene *at, pos_id queue, uint64_t size, int64_t seed) {
+    pos_id id = payload_put(at->store, size, (uint64_t)seed, NULL);
+    int64_t result = id < 0 ? id : CALL(pos_queue_put(at->store, queue, id));
+    released(at, id);
+    return result;
+}
+
+/* Links are used again, so the order of their indexes is not that of the messages. */
+static void hold_a_queue(scene *at) {
+    at->id = MUST(pos_queue_create(at->store, 4));
+    for (int seed = 1; seed <= 5; seed++) {
+        if (seed == 4)
+            for (int i = 0; i < 2; i++) released(at, MUST(pos_queue_get(at->store, at->id, &(uint64_t){0})));
+        MUST(put_message(at, at->id, seed == 3 ? at->size : 64, seed));
+    }
+    REQUIRE(CALL(pos_queue_wait(at->store, at->id, true, 0)) == POS_OK);
+}
+
+static void keep_a_queue(scene *at, int taken, int added) {
+    hold_a_queue(at);
+    MUST(ask_ticket(at));
+    at->queue = at->id;
+    at->after.first = (at->before.first = 3) + taken;
+    at->after.end = (at->before.end = 6) + added;
+    /* As if both sides were asleep. */
+    RECORD(at->store, slot_of(at->id))->queue.word |= QUEUE_AWAITS_MESSAGE | QUEUE_AWAITS_ROOM;
+}
+
+static void queue_to_keep(scene *at) { keep_a_queue(at, 0, 0); }
+
+static void queue_to_put_to(scene *at) { keep_a_queue(at, 0, 1); }
+
+static void queue_to_get_from(scene *at) { keep_a_queue(at, 1, 0); }
+
+static void queue_out_of_order(scene *at) {
+    queue_to_keep(at);
+    MUST(store_enter(at->store));
+    recover(at->store);
+    store_leave(at->store);
+}
+
+static int64_t make_queue(scene *at) { return released(at, CALL(pos_queue_create(at->store, 0))); }
+
+static int64_t enqueue(scene *at) { return put_message(at, at->queue, at->size, 6); }
+
+static int64_t enqueue_without_waiting(scene *at) {
+    uint64_t bytes[SMALL / 8], size = SMALL;
+    payload_fill(bytes, size, 6);
+    return pos_try_queue_put_parts(at->store, at->queue, (char *[]){(char *)bytes}, &size, 1) ? enqueue(at) : 0;
+}
+
+static int64_t dequeue(scene *at) {
+    uint64_t size;
+    pos_id id = CALL(pos_queue_get(at->store, at->queue, &size));
+    if (id < 0) return id;
+    int64_t seed = payload_get(at->store, id);
+    REQUIRE(size == at->size && (seed == 3 || (seed < 0 && steps_upset_happened())));
+    return released(at, id);
+}
+
+static int64_t dequeue_without_waiting(scene *at) {
+    uint64_t buffer[POS_SMALL_MAX / 8], size;
+    TRY(QUICKLY(at->store, pos_try_queue_read(at->store, at->queue, buffer, &size)));
+    REQUIRE(payload_seed(buffer, size) == 3);
+    return 0;
+}
+
+static int64_t describe_queue(scene *at) {
+    pos_queue_info info;
+    TRY(pos_queue_describe(at->store, at->queue, &info));
+    REQUIRE(info.length == 3);
+    return 0;
+}
+
+static int64_t shut_down(scene *at) { return CALL(pos_queue_shutdown(at->store, at->id, !at->queue)); }
+
+static void hold_an_empty_queue(scene *at) { at->id = MUST(pos_queue_create(at->store, 0)); }
+
+static int64_t await_a_message(scene *at) {
+    int64_t result = CALL(pos_queue_wait(at->store, at->id, false, 1e-4));
+    REQUIRE(result < 0 || steps_upset_happened());
+    return result == POS_TIMEOUT ? 0 : result;
+}
+
 const operation OPERATIONS[] = {
     {"put small", ROOMY, 200, NULL, put, ABSENT, ABSENT, PLAIN},
     {"put large", ROOMY, LARGE, NULL, put, ABSENT, ABSENT, PLAIN},
@@ -520,6 +606,17 @@ const operation OPERATIONS[] = {
     {"delete a home that another borrows from", ROOMY, LARGE, borrow_from_one, delete, NEW, NEW, PLAIN},
     {"delete the last borrower", ROOMY, LARGE, name_a_borrower, delete, OLD, ABSENT, PLAIN},
     {"spill what only a borrower keeps", 760 * KB, LARGE, name_a_borrower, spill_a_home, OLD, OLD, SPILLS},
+    {"make a queue", ROOMY, SMALL, NULL, make_queue, ABSENT, ABSENT, PLAIN},
+    {"put in a queue", ROOMY, MEDIUM, queue_to_put_to, enqueue, ABSENT, ABSENT, PLAIN},
+    {"put in a queue without waiting", ROOMY, SMALL, queue_to_put_to, enqueue_without_waiting, ABSENT, ABSENT, PLAIN},
+    {"get from a queue", ROOMY, MEDIUM, queue_to_get_from, dequeue, ABSENT, ABSENT, PLAIN},
+    {"get from a queue without waiting", ROOMY, SMALL, queue_to_get_from, dequeue_without_waiting, ABSENT, ABSENT, PLAIN},
+    {"get from a queue on disk", TIGHT, MB, queue_to_get_from, dequeue, ABSENT, ABSENT, PLAIN},
+    {"wait on a queue", ROOMY, SMALL, hold_an_empty_queue, await_a_message, ABSENT, ABSENT, PLAIN},
+    {"put a queue back in order", ROOMY, SMALL, queue_out_of_order, describe_queue, ABSENT, ABSENT, PLAIN},
+    {"shut a queue down", ROOMY, SMALL, queue_to_keep, shut_down, ABSENT, ABSENT, PLAIN},
+    {"shut a queue down and empty it", ROOMY, SMALL, hold_a_queue, shut_down, ABSENT, ABSENT, PLAIN},
+    {"release a queue", ROOMY, MEDIUM, hold_a_queue, release, ABSENT, ABSENT, PLAIN},
     {"spill to make room", TIGHT, LARGE, NULL, put_named, ABSENT, NEW, SPILLS},
     {"put on disk", TIGHT, MB, NULL, put_named, ABSENT, NEW, SPILLS},
     {"create on disk", TIGHT, MB, NULL, create, ABSENT, NEW, SPILLS},

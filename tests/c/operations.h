@@ -22,6 +22,10 @@ typedef struct {
     uint64_t tickets_asked;
     pos_id must_survive; /* an object with the seed OLD that only a ticket keeps */
     pos_id lost;         /* an object whose spill file was removed: it counts as absent */
+    pos_id queue;        /* which a ticket keeps */
+    struct {
+        int64_t first, end; /* its messages have these seeds, and those between */
+    } before, after;
 } scene;
 
 typedef struct {

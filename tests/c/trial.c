@@ -110,7 +110,7 @@ static void require_all_whole(pos_store *store) {
     pos_object_info info;
     for (uint32_t cursor = 0; MUST(pos_list(store, &cursor, &info, 1));) {
         REQUIRE(!info.is_draft);
-        if (info.is_ended) continue;
+        if (info.is_ended || info.id == state->scene.queue) continue;
         MUST(payload_get(store, info.id));
         pos_id children[4];
         int64_t count = MUST(pos_children(store, info.id, children, LENGTH(children)));
@@ -126,6 +126,21 @@ static void require_usable(pos_store *store) {
     MUST(pos_check(store));
     pos_release(store, small);
     pos_release(store, medium);
+}
+
+static void require_messages(const scene *at) {
+    pos_queue_info info;
+    MUST(pos_queue_describe(at->store, at->queue, &info));
+    bool is_done = info.length == at->after.end - at->after.first;
+    REQUIRE(is_done || (!state->finished && info.length == at->before.end - at->before.first));
+    MUST(pos_check(at->store));
+    int64_t seed = is_done ? at->after.first : at->before.first;
+    for (uint32_t taken = 0; taken < info.length; taken++) {
+        pos_id id = MUST(pos_queue_get(at->store, at->queue, &(uint64_t){0}));
+        REQUIRE(payload_get(at->store, id) == seed++);
+        pos_release(at->store, id);
+    }
+    REQUIRE(CALL(pos_queue_get(at->store, at->queue, &(uint64_t){0})) == (info.is_shut_down ? POS_SHUT_DOWN : POS_TIMEOUT));
 }
 
 static void require_formattable(int fd) {
@@ -151,6 +166,7 @@ static uint64_t inspect(const operation *operation, const bystanders *kept) {
     REQUIRE(stats.tickets <= 1 + state->scene.tickets_asked); /* one is a bystander's */
     REQUIRE(!state->scene.must_survive || payload_get(store, state->scene.must_survive) == OLD);
     REQUIRE(operation->kind != SPILLS || !state->finished || stats.spilled_objects);
+    if (state->scene.queue) require_messages(&state->scene);
     require_usable(store);
     require_bystanders(store, kept);
     store_delete_all(store);

@@ -21,6 +21,7 @@ typedef struct {
 static char *NAMES[] = {"a", "b", "c", "d", "e", ".pyobjstore/weak/f"};
 static _Atomic bool stopping;
 static double seconds;
+static pos_id queue;
 
 static uint64_t below(worker *self, uint64_t limit) { return (uint64_t)rand_r(&self->random) % limit; }
 
@@ -146,6 +147,31 @@ static void pass_array(worker *self) {
     pos_view_close(opened);
 }
 
+static bool went_through(int64_t result) {
+    REQUIRE(result >= 0 || result == POS_TIMEOUT);
+    return result >= 0;
+}
+
+static void send_message(worker *self) {
+    uint64_t buffer[POS_SMALL_MAX / 8], size = 16 + below(self, 1000) * 8;
+    payload_fill(buffer, size, some_seed(self));
+    if (below(self, 2) && !pos_try_queue_put_parts(self->store, queue, (char *[]){(char *)buffer}, &size, 1)) return;
+    if (!went_through(CALL(pos_queue_wait(self->store, queue, true, 0.001)))) return;
+    pos_id id = MUST(payload_put(self->store, some_size(self), some_seed(self), NULL));
+    went_through(CALL(pos_queue_put(self->store, queue, id)));
+    pos_release(self->store, id);
+}
+
+static void receive_message(worker *self) {
+    uint64_t buffer[POS_SMALL_MAX / 8], size;
+    if (below(self, 2) && !pos_try_queue_read(self->store, queue, buffer, &size)) payload_seed(buffer, size);
+    else if (went_through(CALL(pos_queue_wait(self->store, queue, false, 0.001)))) {
+        pos_id id = CALL(pos_queue_get(self->store, queue, &size));
+        if (went_through(id)) MUST(payload_get(self->store, id));
+        pos_release(self->store, id);
+    }
+}
+
 static void look(worker *self) {
     char text[1024];
     pos_object_info infos[8];
@@ -164,7 +190,7 @@ static void look(worker *self) {
 static void tidy(worker *self) { MUST(below(self, 8) ? pos_check(self->store) : pos_trim(self->store)); }
 
 static void (*const ACTIONS[])(worker *) = {put, put, create, find, find, never_wait, view, scribble,
-                                            pass_ticket, delete, claim, pass_array, look, tidy};
+                                            pass_ticket, delete, claim, pass_array, look, tidy, send_message, receive_message};
 
 static void act(worker *self) {
     ACTIONS[below(self, LENGTH(ACTIONS))](self);
@@ -206,6 +232,7 @@ static long run_workload(const void *capacity) {
     pos_store *store;
     MUST(store_format(fd, *(const uint64_t *)capacity));
     MUST(store_open(fd, &store));
+    queue = MUST(pos_queue_create(store, 3));
     worker workers[THREADS + 1];
     pthread_t threads[THREADS];
     for (unsigned i = 0; i <= THREADS; i++) workers[i] = (worker){.store = store, .random = i, .size_max = 20 * MB};
@@ -221,6 +248,7 @@ static long run_workload(const void *capacity) {
         calls += workers[i].calls;
     }
     MUST(pos_check(store));
+    pos_release(store, queue);
     store_delete_all(store);
     require_nothing_left(store, fd, 0);
     pos_close(store);

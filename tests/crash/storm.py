@@ -24,6 +24,7 @@ import numpy as np
 import pyobjstore
 from pyobjstore._system.binding import lib
 from tests.crash import payloads
+from tests.crash.stream import Stream
 from tests.crash.worker import LASTING_NAMES, Worker, receive, work
 
 _VICTIMS = 3
@@ -42,6 +43,8 @@ class Figures(NamedTuple):
     longest_stall_ms: int
     most_objects_on_disk: int
     pickles_lost_with_their_process: int
+    messages: int
+    messages_lost_with_their_consumer: int
     leaked_bytes: int
     seconds: int
 
@@ -54,6 +57,7 @@ class Storm:
         self._random = random.Random(seed)
         self._stall_limit = stall_limit
         self._mailbox = socket.socketpair(type=socket.SOCK_DGRAM)
+        self._stream = Stream(store)
         self._progress = np.frombuffer(mmap.mmap(-1, 32 * (_VICTIMS + 1))).reshape(-1, 4)
         self._failed = mmap.mmap(-1, 1)  # a worker may be killed before it can report
         self._groups = {}
@@ -87,6 +91,7 @@ class Storm:
                     stack.callback(self._kill, seat)
         self._inspect()
         recoveries = self._store.stats().recoveries
+        messages, lost_messages = self._stream.finish()
         self._empty()
         return Figures(
             kills=kills,
@@ -96,6 +101,8 @@ class Storm:
             longest_stall_ms=round(self._progress[:, 2].max() * 1000),
             most_objects_on_disk=self._most_spilled,
             pickles_lost_with_their_process=self._lost_pickles,
+            messages=messages,
+            messages_lost_with_their_consumer=lost_messages,
             leaked_bytes=self._leaked_bytes(),
             seconds=round(time.monotonic() - began),
         )
@@ -112,13 +119,14 @@ class Storm:
         self._progress[seat, 1] = time.monotonic()
         self._wanted[seat] = self._progress[seat, 0] + 1
         seed = self._random.getrandbits(64)
+        self._stream.expect_worker()
         if pid := os.fork():
             os.setpgid(pid, pid)
             self._groups[seat] = pid
             return
         try:
             os.setpgid(0, 0)
-            work(Worker(self._store, self._mailbox, seed), self._progress[seat], self._pid)
+            work(Worker(self._store, self._mailbox, self._stream, seed), self._progress[seat], self._pid)
         except BaseException:
             self._failed[0] = True
             traceback.print_exc()

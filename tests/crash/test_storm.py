@@ -22,7 +22,7 @@ def test_a_kill_storm_leaves_no_wrong_byte_and_no_leak(capacity):
     assert storm.returncode == 0, storm.stdout + storm.stderr
     figures = dict(line.split(": ") for line in storm.stdout.splitlines())
     assert figures["leaked bytes"] == "0"
-    assert int(figures["actions"]) >= 300 and int(figures["forks"])
+    assert int(figures["actions"]) >= 300 and int(figures["forks"]) and int(figures["messages"])
     assert capacity != "8MiB" or int(figures["most objects on disk"])
 
 

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import pickle
+import queue
 import random
 import socket
 import time
@@ -17,8 +18,9 @@ _LOADED_NAMES = [f"loaded {index}" for index in range(4)]
 
 
 class Worker:
-    def __init__(self, store, mailbox, seed):
+    def __init__(self, store, mailbox, stream, seed):
         self._store = store
+        self._stream = stream
         self._outbox, self._inbox = mailbox
         self._random = random.Random(seed)
         self._held = []  # (Ref, seed, depth): only this process could end these
@@ -27,6 +29,7 @@ class Worker:
         self._actions = [
             *[self._put, self._find, self._replace, self._send, self._receive, self._churn] * 3,
             *[self._nest, self._create, self._delete, self._get_or_put, self._reread, self._look] * 2,
+            *[self._produce, self._consume] * 2,
             self._fork,
         ]
 
@@ -103,6 +106,19 @@ class Worker:
     def _receive(self):
         with contextlib.suppress(BlockingIOError):
             receive(self._inbox.recv(4096, socket.MSG_DONTWAIT))
+
+    def _produce(self):
+        with contextlib.suppress(queue.Full):
+            for _ in range(self._random.randint(1, 20)):
+                is_small = self._random.random() < 0.9
+                self._stream.put(
+                    self._random.randint(2, 2000) if is_small else payloads.draw_length(self._random)
+                )
+
+    def _consume(self):
+        with contextlib.suppress(queue.Empty):
+            for _ in range(self._random.randint(1, 20)):
+                self._stream.get()
 
     def _reread(self):
         for array in self._arrays:
