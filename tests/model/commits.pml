@@ -9,7 +9,8 @@
 inline link_index(l) {
     if
     :: !link[l].parent -> counts[find(link[l].target)].tickets++
-    :: link[l].parent && find(link[l].target) -> counts[find(link[l].target)].parents++
+    :: link[l].borrows -> counts[find_any(link[l].target)].borrowers++
+    :: link[l].parent && !link[l].borrows && find(link[l].target) -> counts[find(link[l].target)].parents++
     :: else
     fi
 }
@@ -21,6 +22,7 @@ inline link_free(l) {
 inline link_add(new_target, new_parent) {
     index = (link[1].target -> 2 : 1);
     link[index].parent = new_parent;
+    link[index].borrows = borrowing;
     COMMIT(link[index].target, new_target);
     link_index(index)
 }
@@ -29,7 +31,10 @@ inline link_remove(l) {
     d_step {
         if
         :: !link[l].parent -> counts[find_any(link[l].target)].tickets--
-        :: link[l].parent && find(link[l].target) ->
+        :: link[l].borrows ->
+           counts[find_any(link[l].target)].borrowers--;
+           unsettled = find_any(link[l].target)
+        :: link[l].parent && !link[l].borrows && find(link[l].target) ->
            counts[find(link[l].target)].parents--;
            unsettled = (counts[find(link[l].target)].parents -> unsettled : find(link[l].target))
         :: else
@@ -85,7 +90,7 @@ inline settle_one(s) {
     WHEN((record[s].state == SEALED && !is_wanted(s)) || (record[s].state == DRAFT && !pinners(s)))
         end_one(s)
     END;
-    WHEN(record[s].state == ENDED && !pinners(s))
+    WHEN(has_spent_bytes(s))
         record_move(s, NOWHERE);
         WHEN(!holders(s) && !record[s].may_have_file)
             counts[s].parents = 0;

@@ -10,7 +10,8 @@ bool no_wait_for_the_dead = true, delivered_once = true;
 #define is_pinning(p) (own[p].doing != IDLE && own[p].id && own[p].doing != REMOVING_TRASH && \
                        own[p].doing != TRASH_REMOVED)
 #define is_ticket(l, s) (link[l].target && !link[l].parent && link[l].target == record[s].id)
-#define is_child(l, s) (link[l].target && link[l].parent && link[l].target == record[s].id)
+#define is_child(l, s) (link[l].target && link[l].parent && !link[l].borrows && link[l].target == record[s].id)
+#define is_borrower(l, s) (link[l].target && link[l].borrows && link[l].target == record[s].id)
 #define extent_bit(s) (record[s].state != FREE && in_memory(record[s].place) -> 1 << record[s].place : 0)
 #define marks_due(p, s) \
     ((has_ref(p, record[s].id) -> MARK(HOLD, s) : 0) | \
@@ -40,6 +41,9 @@ inline check_records() {
                 record[slot].state != SEALED || has_bytes(record[slot].id, record[slot].place));
         REQUIRE(nothing_lost, record[slot].state != SEALED || !contains[slot] || is_kept(contains[slot]));
         REQUIRE(nothing_lost, record[slot].state != SEALED || !contains[slot] || oldest_link(slot));
+        REQUIRE(nothing_lost, record[slot].state != SEALED || !home[slot] ||
+                              has_bytes(home[slot], record[find_any(home[slot])].place));
+        REQUIRE(counts_agree, counts[slot].borrowers == is_borrower(1, slot) + is_borrower(2, slot));
         REQUIRE(counts_agree, holders(slot) == marks_on(HOLD, slot) && pinners(slot) == marks_on(PIN, slot));
         if
         :: record[slot].state == DRAFT -> REQUIRE(nothing_leaked, pinners(slot) > 0)
@@ -51,7 +55,8 @@ inline check_records() {
                    counts[slot].named == (name.object == record[slot].id))
         :: record[slot].state == ENDED ->
            REQUIRE(nothing_leaked,
-                   pinners(slot) || !record[slot].place && (holders(slot) || record[slot].may_have_file))
+                   pinners(slot) || counts[slot].borrowers ||
+                   !record[slot].place && (holders(slot) || record[slot].may_have_file))
         :: else -> REQUIRE(nothing_leaked, !holders(slot) && !pinners(slot))
         fi
     };

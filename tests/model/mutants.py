@@ -38,6 +38,20 @@ class Mutant(NamedTuple):
 
 MUTANTS = [
     Mutant(
+        "an object's end frees bytes that another has borrowed",
+        "state.pml",
+        Replaced("!pinners(slot) && !counts[slot].borrowers)", "!pinners(slot))"),
+        "BORROWING",
+        "nothing_lost",
+    ),
+    Mutant(
+        "a home is not settled when it loses its last borrower",
+        "commits.pml",
+        Replaced("unsettled = find_any(link[l].target)\n", "skip\n"),
+        "BORROWING",
+        "nothing_leaked",
+    ),
+    Mutant(
         "a ticket is dropped before the hold is taken",
         "commits.pml",
         Moved("WHEN(l) link_remove(l); record_settle(s) END", before="mark_take(s, HOLD);\n    pickled"),

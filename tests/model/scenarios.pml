@@ -22,6 +22,7 @@
 #define CLEANER 262144   /* not a call: another program removes spill files */
 #define SEND 524288      /* make a queue, put a message in it, or shut it down */
 #define RECEIVE 1048576
+#define BORROW 2097152   /* allocate, or put an object that borrows mapped bytes */
 
 #define MAY(call) (calls[me] & (call))
 
@@ -41,6 +42,7 @@ bool ready;
 #define CONTAINERS 8
 #define LOST_FILES 9
 #define QUEUES 10
+#define BORROWING 11
 
 /* -DONLY=TICKETS checks one scenario. */
 #ifndef ONLY
@@ -65,5 +67,6 @@ inline choose_scenario() {
     :: SCENARIO(CONTAINERS, 2, 2, PUT | SPILL | TIDY, RELIEVE | DELETE, OUTSIDER | PUT | HOLD_ANY)
     :: SCENARIO(LOST_FILES, 2, 1, PUT | NAME | SPILL | CLAIM, CLAIM | TIDY, CLEANER | DELETE)
     :: SCENARIO(QUEUES, 3, 2, PUT | SEND | FORK, RECEIVE | SEND, RECEIVE | DELETE)
+    :: SCENARIO(BORROWING, 2, 2, CREATE | MAP | BORROW, SPILL | TIDY, MAP | DELETE)
     fi
 }

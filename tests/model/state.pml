@@ -26,7 +26,7 @@
 /* The store file: the truth... */
 
 typedef Record { byte id, state, place; bool may_have_file, pinned_again, kind, word }; /* a queue; shut down */
-typedef Link { byte target, parent };
+typedef Link { byte target, parent; bool borrows }; /* `borrows` is the bit POS_BYTES of `target` */
 typedef Name { byte object, claimant };
 typedef Entry { bool session; byte word }; /* `word` has the process's marks */
 
@@ -38,7 +38,7 @@ bool destroyed, has_outsiders;
 
 /* ...and what is derived from it, which a death inside the lock wipes out. */
 
-typedef Counts { byte marks[2], tickets, parents; bool named };
+typedef Counts { byte marks[2], tickets, parents, borrowers; bool named };
 
 Counts counts[SLOTS + 1];
 byte used;      /* a bit for each extent */
@@ -89,6 +89,7 @@ Process own[NEWCOMER + 1];
 
 byte pickled[LINKS + 1];  /* the id in a pickle that is not loaded yet */
 byte contains[SLOTS + 1]; /* the id of a Ref inside this object, or of a message in it */
+byte home[SLOTS + 1];     /* the id whose bytes this object borrows */
 bool deleted[SLOTS + 1];
 bool name_was_put;
 byte delivered; /* a bit for each message that a get has returned */
@@ -108,6 +109,8 @@ byte delivered; /* a bit for each message that a get has returned */
 #define holders(slot) counts[slot].marks[HOLD]
 #define pinners(slot) counts[slot].marks[PIN]
 #define is_wanted(slot) (holders(slot) || counts[slot].tickets || counts[slot].parents || counts[slot].named)
+#define has_readers_to_come(slot) (record[slot].state == SEALED || counts[slot].borrowers)
+#define has_spent_bytes(slot) (record[slot].state == ENDED && !pinners(slot) && !counts[slot].borrowers)
 #define can_spill(slot) \
-    (record[slot].state == SEALED && !pinners(slot) && in_memory(record[slot].place) && !has_outsiders)
-#define is_trash(slot) (record[slot].state == ENDED && !pinners(slot) && record[slot].may_have_file)
+    (has_readers_to_come(slot) && !pinners(slot) && in_memory(record[slot].place) && !has_outsiders)
+#define is_trash(slot) (has_spent_bytes(slot) && record[slot].may_have_file)

@@ -20,6 +20,7 @@
 #define is_held(s) has_ref(me, record[s].id)
 #define is_sealed(s) (record[s].state == SEALED)
 #define can_get(s) (is_sealed(s) && (in_memory(record[s].place) || !MAY(OUTSIDER)))
+#define is_borrowed(s) (counts[s].borrowers > 0)
 #define is_on_disk(s) (is_sealed(s) && record[s].place == DISK)
 #define is_held_and_sealed(s) (is_held(s) && is_sealed(s))
 #define may_become_queue(s) (is_held_and_sealed(s) && made == 1 && !record[s].kind)
@@ -110,6 +111,18 @@ inline visit() {
        begin((my.place == DISK -> OPENING_FILE : FILLING))
     :: VISIT(FILLING) && MAY(SPILL) -> slot = find_any(my.id); move_to_disk(slot); my.doing = OPENING_FILE
     :: VISIT(FILLED) && !destroyed -> slot = find_any(my.id); seal_and_keep(); mark_drop(slot, PIN); finish()
+    /* turn_into_allocation */
+    :: VISIT(FILLED) && MAY(BORROW) && in_memory(my.place) && !destroyed ->
+       slot = find_any(my.id); record_end(slot); my.doing = VIEWING
+    /* start_draft and seal, for an object that borrows what this process has mapped */
+    :: VISIT(VIEWING) && MAY(BORROW) && !destroyed && made < ids && free_slot && free_extent && has_free_link ->
+       take_room();
+       memory[my.place] = made;
+       my.place = record[find_any(my.id)].place;
+       borrowing = true;
+       link_add(my.id, made);
+       home[slot] = my.id;
+       seal_and_keep()
     /* view_unpin, which also discards a draft */
     :: VISIT(VIEWING) || VISIT(FILLED) || VISIT(UNPINNING) ->
        slot = find_any(my.id);
@@ -136,6 +149,7 @@ inline visit() {
     :: CALL(DELETE) && ANY(is_sealed) -> PICK(slot, is_sealed); give_up(slot); record_end(slot)
     :: CALL(DESTROY) -> for (slot : 1 .. SLOTS) { give_up(slot) }; pos_destroy()
     :: CALL(MAP) && ANY(is_sealed) -> PICK(slot, is_sealed); mark_take(slot, PIN); begin(VIEWING)
+    :: CALL(MAP) && ANY(is_borrowed) -> PICK(slot, is_borrowed); mark_take(slot, PIN); begin(VIEWING)
 
     :: CALL(SEND) && ANY(may_become_queue) -> PICK(slot, may_become_queue); queue_begin(slot)
     :: CALL(SEND) && (is_open_queue(1) && is_unsent(2) || is_open_queue(2) && is_unsent(1)) ->
@@ -216,26 +230,27 @@ inline forget() {
     for (slot : 1 .. SLOTS) {
         WHEN(record[slot].state == FREE)
             record[slot].id = 0; record[slot].pinned_again = false; deleted[slot] = false; contains[slot] = 0;
-            record[slot].kind = false; record[slot].word = false
+            record[slot].kind = false; record[slot].word = false; home[slot] = 0
         END;
         WHEN(!marks_on(PIN, slot)) record[slot].pinned_again = false END
     };
-    for (index : 1 .. LINKS) { WHEN(!link[index].target) link[index].parent = 0 END };
+    for (index : 1 .. LINKS) { WHEN(!link[index].target) link[index].parent = 0; link[index].borrows = false END };
     slot = 0; index = 0; child = 0; naming = false; immediately = false; settling = 0; replaced = 0; old_place = 0;
-    each_slot = 0; each_link = 0; each_mark = 0; each_process = 0
+    borrowing = false; each_slot = 0; each_link = 0; each_mark = 0; each_process = 0
 }
 
 inline wipe_derived() {
     for (slot : 1 .. SLOTS) {
         holders(slot) = 0; pinners(slot) = 0;
-        counts[slot].tickets = 0; counts[slot].parents = 0; counts[slot].named = false
+        counts[slot].tickets = 0; counts[slot].parents = 0; counts[slot].borrowers = 0;
+        counts[slot].named = false
     };
     used = 0; unsettled = 0
 }
 
 active [NEWCOMER] proctype process() {
     byte slot, index, child, settling, replaced, old_place, each_slot, each_link, each_mark, each_process;
-    bool naming, immediately;
+    bool naming, immediately, borrowing;
 
 end: do
     :: atomic { visit(); d_step { check_invariants(); forget() } }
