@@ -49,7 +49,7 @@ def save(ref: AnyRef | str, file: File) -> None:
 
 
 def save_with_homes_apart(ref: AnyRef, stream: IO[bytes], save_apart: SaveApart) -> None:
-    """Like `save`, but the file only names the bytes that it borrows, so that many files can share them.
+    """Like `save`, but the file only names the homes that others use too, so that files can share them.
 
     `save_apart(home)` must `save` the home, unless it has already, and return its path from this folder.
     """

@@ -30,9 +30,10 @@ def records_of(root: AnyRef, save_apart: SaveApart | None) -> list[Record]:
     """Objects are written whole, unless that would write some bytes twice."""
     children = _family(root)
     objects = {_key(ref): ref for ref in children}
-    homes = [_key(child) for found in children.values() for child in found if child._is_home]
-    is_shared = len(set(homes)) < len(homes) or not objects.keys().isdisjoint(homes)
-    if not (is_shared or save_apart):
+    homes = [child for found in children.values() for child in found if child._is_home]
+    apart = set(filter(_has_other_users, homes)) if save_apart else set()
+    is_whole = not apart and len(set(homes)) == len(homes) and objects.keys().isdisjoint(map(_key, homes))
+    if is_whole:
         children = {ref: [child for child in found if not child._is_home] for ref, found in children.items()}
 
     def source_of(child: AnyRef) -> AnyRef:
@@ -45,13 +46,12 @@ def records_of(root: AnyRef, save_apart: SaveApart | None) -> list[Record]:
     def record_of(ref: AnyRef) -> Record:
         if ref in children:
             named = [positions[source_of(child)] | BORROWS * child._is_home for child in children[ref]]
-            is_whole = not (is_shared or save_apart)
             return Record(
                 MUTABLE if ref.mutable else IMMUTABLE,
                 named,
                 lambda: ref._frame_buffers(True) if is_whole else [ref._stored(shared=True)],
             )
-        if save_apart:
+        if save_apart and ref in apart:
             return Record(ELSEWHERE, [], lambda: [memoryview(os.fsencode(save_apart(ref)))])
         return Record(IMMUTABLE, [], lambda: list(_only(used[ref], ref._stored(shared=True))))
 
@@ -61,6 +61,11 @@ def records_of(root: AnyRef, save_apart: SaveApart | None) -> list[Record]:
 def _key(ref: AnyRef) -> tuple[str, int]:
     """The same for an object and for its bytes."""
     return ref._key()[0], ref._id & ~pieces.HOME_BIT
+
+
+def _has_other_users(home: AnyRef) -> bool:
+    info = home._describe()
+    return bool(info.parents > 1 or not info.is_ended or info.viewers)
 
 
 def _family(root: AnyRef) -> dict[AnyRef, list[AnyRef]]:
