@@ -17,7 +17,7 @@ from pyobjstore.errors import ObjectNotFoundError
 
 __all__ = [
     "HOST_MAX", "WEAK_PREFIX", "Endpoint", "Source", "Token", "announce", "copy_name", "decode", "encode",
-    "machine_store", "withdraw",
+    "machine_store", "serving_endpoint", "withdraw",
 ]  # fmt: skip
 
 
@@ -37,6 +37,11 @@ def withdraw(store: Store, name: str) -> None:
             store.delete(_servers.FLAG)
     if _servers.announced_in(store._open()):  # again, since one may have come before the flag went
         store.put(None, _servers.FLAG, replace=True)
+
+
+def serving_endpoint() -> Endpoint | None:
+    """The server that this job's Refs name, in whichever process it runs."""
+    return _servers.of_this_job()
 
 
 def machine_store() -> Store:

@@ -1,29 +1,24 @@
-"""The calls to an origin. Each ends within PYOBJSTORE_TIMEOUT seconds of the last sign of life."""
+"""Connections, and the short calls to an origin. Each ends within PYOBJSTORE_TIMEOUT seconds."""
 
 from __future__ import annotations
 
 import contextlib
-import math
 import os
-import threading
-import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import pyarrow as pa
 from pyarrow import flight
 
-from pyobjstore import FrameDraft, InvalidArgumentError, StoreError, origins
+from pyobjstore import InvalidArgumentError, StoreError, origins
+from pyobjstore._system import checks
 from pyobjstore.errors import TransferError
 from pyobjstore.remote import _wire
-from pyobjstore.remote._bar import Bar
 from pyobjstore.remote._wire import Description
 
 _DEFAULT_TIMEOUT = 10.0
 _CLIENTS_MAX = 128
-_WATCH_SECONDS = 0.1
 _CHANNEL_OPTIONS = [
     # A proxy from the environment is for the way out of a cluster, and must not see grants.
     ("grpc.enable_http_proxy", 0),
@@ -32,7 +27,6 @@ _CHANNEL_OPTIONS = [
     ("grpc.http2.lookahead_bytes", 8 << 20),
     ("grpc.http2.max_frame_size", 2 * _wire.BATCH_BYTES),
 ]
-_HEAP_KEPT_BYTES = 16 << 20
 
 _clients: dict[tuple[Any, ...], Any] = {}
 _grpc_owner: int | None = None
@@ -55,104 +49,63 @@ def claim_grpc() -> None:
 
 def ask(action: str, *tokens: origins.Token) -> list[Description]:
     """The tokens all name one server."""
-    request = flight.Action(action, "\n".join(map(origins.encode, tokens)).encode())
-    options = flight.FlightCallOptions(timeout=_timeout())
-    with _connected(tokens[0]) as client:
-        return _wire.unpack(b"".join(reply.body for reply in client.do_action(request, options)))
+    request = "\n".join(map(origins.encode, tokens)).encode()
+    return [Description(*fields) for fields in _act(action, tokens[0], request, None)]
 
 
-def read(token: origins.Token, draft: FrameDraft) -> None:
-    """Fills the draft with the object's verified bytes, or raises."""
-    # Allocating and freeing one large block makes glibc keep twice as much free memory from then on. Else
-    # it returns gRPC's buffers to the kernel after each batch, and faulting them in again costs 40%.
-    np.empty(_HEAP_KEPT_BYTES, np.uint8)
-    with _connected(token) as client, contextlib.closing(Bar(draft.nbytes)) as bar:
-        _Download(client, token, draft).wait(bar.show)
+def call(action: str, token: origins.Token, argument: Any, seconds: float | None = None) -> Any:
+    return _act(action, token, origins.encode(token).encode() + b"\n" + _wire.pack(argument), seconds)
 
 
-class _Download:
-    """Flight has deadlines only for whole calls. So a thread reads, and the caller watches its progress."""
-
-    def __init__(self, client: Any, token: origins.Token, draft: FrameDraft) -> None:
-        self._reader: Any = None
-        self._received = 0
-        self._cancelled = False
-        self._error: BaseException | None = None
-        self._thread = threading.Thread(
-            target=self._run, args=(client, token, draft), name="pyobjstore-fetch", daemon=True
-        )
-
-    def wait(self, show: Callable[[int], None]) -> None:
-        limit, seen, seen_at = _timeout(), 0, time.monotonic()
-        try:
-            self._thread.start()
-            while self._thread.is_alive():
-                if seen != self._received:
-                    seen, seen_at = self._received, time.monotonic()
-                elif time.monotonic() - seen_at > limit:
-                    raise TransferError(f"it sent nothing for {limit:g} s, after {seen:,} bytes")
-                show(seen)
-                self._thread.join(_WATCH_SECONDS)
-        except BaseException:
-            self._cancelled = True
-            if self._reader is not None:
-                self._reader.cancel()
-            raise
-        if self._error is not None:
-            raise self._error
-
-    def _run(self, client: Any, token: origins.Token, draft: FrameDraft) -> None:
-        try:
-            self._reader = client.do_get(flight.Ticket(origins.encode(token)))
-            while self._received < draft.nbytes and not self._cancelled:
-                batch, expected = self._reader.read_chunk()
-                data = batch.column(0).buffers()[1].slice(0, batch.num_rows)
-                _wire.verify(data, expected.to_pybytes(), self._received)
-                draft.write(self._received, data)
-                self._received += data.size
-        except StopIteration:
-            self._error = TransferError(f"it ended after {self._received:,} of {draft.nbytes:,} bytes")
-        except (AttributeError, IndexError):
-            self._error = TransferError("a batch was corrupted on the way")
-        except BaseException as error:
-            self._error = error
-        finally:
-            if self._reader is not None:
-                self._reader.cancel()
+def _act(action: str, token: origins.Token, request: bytes, seconds: float | None) -> Any:
+    assert token.source is not None
+    options = flight.FlightCallOptions(timeout=seconds or timeout())
+    try:
+        with connected(token.source.host, token.source.port, token.source.tls) as client:
+            replies = client.do_action(flight.Action(action, request), options)
+            return _wire.unpack(b"".join(reply.body for reply in replies))
+    except TransferError as error:
+        raise failure(token, error) from None
 
 
 @contextlib.contextmanager
-def _connected(token: origins.Token) -> Iterator[Any]:
-    """A client for the token's server, and an explanation for whatever goes wrong with it."""
-    source = token.source
-    assert source is not None
+def connected(host: str, port: int, tls: bool) -> Iterator[Any]:
+    """A client for this server. Whatever goes wrong with it becomes a TransferError."""
     claim_grpc()
-    authority = os.environ.get("PYOBJSTORE_TLS_CA") if source.tls else None
-    key = (source.host, source.port, source.tls, authority)
-    roots = None if key in _clients else _read_authority(authority)
+    authority = os.environ.get("PYOBJSTORE_TLS_CA") if tls else None
+    key = (host, port, tls, authority)
+    client = _clients.pop(key, None)
+    roots = None if client else _read_authority(authority)
     try:
-        client = _clients.pop(key, None) or flight.FlightClient(
-            _wire.location(*key[:3]), tls_root_certs=roots, generic_options=_CHANNEL_OPTIONS
+        client = client or flight.FlightClient(
+            _wire.location(host, port, tls), tls_root_certs=roots, generic_options=_CHANNEL_OPTIONS
         )
         _clients[key] = client  # last, as the most recently used
         for oldest in list(_clients)[:-_CLIENTS_MAX]:
             _clients.pop(oldest, None)
         yield client
+    except flight.FlightCancelledError as error:  # by this process, so the connection is good
+        raise TransferError(str(error)) from error
     except (pa.ArrowException, OSError) as error:
         _clients.pop(key, None)  # gRPC would back off, and fail even once the server is there again
-        raise TransferError(_explain(error, source)) from None
+        raise TransferError(str(error)) from error
 
 
-def _explain(error: Exception, source: origins.Source) -> str:
+def failure(token: origins.Token, error: TransferError) -> TransferError:
+    """The error for the user, when the trouble is with the token's own server."""
+    source = token.source
+    assert source is not None
     start = f"cannot fetch this Ref's object from {_wire.address(source.host, source.port)}"
-    if isinstance(error, flight.FlightUnauthorizedError):
-        return f"{start}: the server there did not issue it. A Ref is good only while its own server runs"
-    if isinstance(error, flight.FlightTimedOutError):
-        cause = f"no answer within {_timeout():g} s (PYOBJSTORE_TIMEOUT)"
+    if isinstance(error.__cause__, flight.FlightUnauthorizedError):
+        return TransferError(
+            f"{start}: the server there did not issue it. A Ref is good only while its own server runs"
+        )
+    if isinstance(error.__cause__, flight.FlightTimedOutError):
+        cause = f"no answer within {timeout():g} s (PYOBJSTORE_TIMEOUT)"
     else:
         cause = str(error).partition(". gRPC client debug")[0].partition(". Detail:")[0][:400]
     trust = ", and that PYOBJSTORE_TLS_CA names the authority that certified that host" if source.tls else ""
-    return (
+    return TransferError(
         f"{start}: {cause}. No part of it was kept. Check that its job is still running and serving, "
         f"and that this machine can reach that address{trust}"
     )
@@ -165,12 +118,11 @@ def _read_authority(path: str | None) -> bytes | None:
         raise InvalidArgumentError(f"cannot read PYOBJSTORE_TLS_CA={path!r}: {error.strerror}") from None
 
 
-def _timeout() -> float:
-    setting = os.environ.get("PYOBJSTORE_TIMEOUT") or _DEFAULT_TIMEOUT
+def timeout() -> float:
+    setting: Any = os.environ.get("PYOBJSTORE_TIMEOUT") or _DEFAULT_TIMEOUT
     with contextlib.suppress(ValueError):
-        if 0 < float(setting) < math.inf:
-            return float(setting)
-    raise InvalidArgumentError(f"PYOBJSTORE_TIMEOUT must be a number of seconds above 0, not {setting!r}")
+        setting = float(setting)
+    return checks.seconds(setting, "PYOBJSTORE_TIMEOUT")
 
 
 def _forget_clients() -> None:

@@ -11,18 +11,13 @@ import contextlib
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from pyobjstore import InvalidArgumentError, ObjectNotFoundError, Ref, job_store, origins
+from pyobjstore import InvalidArgumentError, ObjectNotFoundError, Ref, WaitTimeoutError, job_store, origins
 from pyobjstore.origins import Token
 from pyobjstore.remote import _client
+from pyobjstore.remote._download import download
 from pyobjstore.remote._errands import run_in_new_process
 from pyobjstore.remote._tickets import end_tickets
-from pyobjstore.remote._wire import (
-    DESCRIBE,
-    PROBE,
-    SMALL_BYTES,
-    TOKENS_MAX,
-    Description,
-)
+from pyobjstore.remote._wire import BATCH_BYTES, DESCRIBE, PROBE, TOKENS_MAX, Description
 
 _Identity = tuple[str, int]
 _NOTES_MIN = 16
@@ -33,20 +28,34 @@ _notes_until_sweep = _NOTES_MIN
 
 def fetch(token: Token) -> Ref[Any]:
     """Brings the object here with all that it refers to, and uses up the token's ticket."""
-    if not _client.is_usable():
-        copy: Ref[Any] = run_in_new_process(fetch, token)
-        return copy
-    copy = _Fetch(token).run()
-    end_tickets([token])
+    if (copy := fetch_all([token])[0]) is None:
+        _served(token)
+        raise ObjectNotFoundError(
+            "this Ref's object is gone from the machine that served it: it was deleted, or freed. A "
+            "pickle keeps an object only until it is first fetched; to keep it longer, keep a Ref there "
+            "or name it"
+        )
     return copy
 
 
-def exists(token: Token) -> bool:
-    if _is_here(token):
-        return True
+def fetch_all(tokens: list[Token]) -> list[Ref[Any] | None]:
+    """`fetch` for each, in as few requests as can be. An object that is gone gives None."""
     if not _client.is_usable():
-        return bool(run_in_new_process(exists, token))
-    return _client.ask(PROBE, _served(token))[0].nbytes > 0
+        copies: list[Ref[Any] | None] = run_in_new_process(fetch_all, tokens)
+        return copies
+    copies = _Fetch(tokens).run()
+    end_tickets(tokens)
+    return copies
+
+
+def exists(token: Token) -> bool:
+    return _is_here(token) or _all_exist([token])
+
+
+def _all_exist(tokens: list[Token]) -> bool:
+    if not _client.is_usable():
+        return bool(run_in_new_process(_all_exist, tokens))
+    return all(answer.nbytes for answer in _client.ask(PROBE, *map(_served, tokens)))
 
 
 class _NeedsChildren(Exception):
@@ -54,14 +63,15 @@ class _NeedsChildren(Exception):
 
 
 class _Fetch:
-    def __init__(self, root: Token) -> None:
-        self._root = root
-        self._pending = [root]  # a list instead of recursion: a chain of objects can be very long
+    def __init__(self, roots: list[Token]) -> None:
+        self._roots = roots
+        self._pending = roots[::-1]  # a list instead of recursion: a chain of objects can be very long
         self._copies: dict[_Identity, Ref[Any]] = {}
+        self._gone: set[_Identity] = set()
         self._descriptions: dict[_Identity, Description] = {}
         self._considered: set[_Identity] = set()
 
-    def run(self) -> Ref[Any]:
+    def run(self) -> list[Ref[Any] | None]:
         while self._pending:
             wanted = self._pending.pop()
             if wanted.identity in self._copies:
@@ -71,19 +81,14 @@ class _Fetch:
             except _NeedsChildren as needed:
                 self._pending += [wanted, *needed.args[0]]
             except ObjectNotFoundError:
-                if wanted is self._root:
-                    raise
+                self._gone.add(wanted.identity)
                 self._copies[wanted.identity] = _here(wanted)  # deleted there, so stale here
-        return self._copies[self._root.identity]
+        return [None if root.identity in self._gone else self._copies[root.identity] for root in self._roots]
 
     def _download(self, token: Token) -> Ref[Any]:
         description = self._describe(token)
         if not description.nbytes:
-            raise ObjectNotFoundError(
-                "this Ref's object is gone from the machine that served it: it was deleted, or freed. A "
-                "pickle keeps an object only until it is first fetched; to keep it longer, keep a Ref there "
-                "or name it"
-            )
+            raise ObjectNotFoundError
         if description.mutable:
             raise InvalidArgumentError(
                 "a SharedArray cannot go to another machine, where it would no longer be shared: "
@@ -97,7 +102,7 @@ class _Fetch:
         name = origins.copy_name(token)
         with job_store().create_frame(description.nbytes, held, name, replace=True) as draft:
             if description.frame is None:
-                _client.read(_served(token), draft)
+                download(_served(token), draft)
             else:
                 draft.write(0, description.frame)
         return draft.ref
@@ -108,18 +113,31 @@ class _Fetch:
             asked = [token, *self._companions(token)]
             answers = _client.ask(DESCRIBE, *map(_served, asked))
             self._descriptions.update(zip((one.identity for one in asked), answers, strict=True))
+            for other, answer in zip(asked[1:], answers[1:], strict=True):
+                # Stored while other processes still wait for `token`, or they would ask for these too.
+                if answer.frame is not None and not answer.children and not answer.mutable:
+                    with contextlib.suppress(WaitTimeoutError):
+                        self._copies[other.identity] = _copy(other, self._download, timeout=0)
+                        self._descriptions.pop(other.identity, None)
         return self._descriptions[token.identity]
 
     def _companions(self, token: Token) -> Iterator[Token]:
-        """The small objects that come next from the same server, which then need no request of their own."""
-        for other in self._pending[1 - TOKENS_MAX :] if token.nbytes <= SMALL_BYTES else ():
-            if other.identity not in self._considered:
+        """The next objects from the same server that fit in one batch with it, and so need no request."""
+        room = BATCH_BYTES - token.nbytes
+        for other in reversed(self._pending[1 - TOKENS_MAX :]):
+            if (
+                other.nbytes <= room
+                and other.identity not in self._considered
+                and _server(other) == _server(token)
+            ):
                 self._considered.add(other.identity)
-                if other.nbytes <= SMALL_BYTES and _server(other) == _server(token) and not _is_here(other):
+                if not _is_here(other):
+                    room -= other.nbytes
                     yield other
 
 
-def _copy(token: Token, download: Callable[[Token], Ref[Any]]) -> Ref[Any]:
+def _copy(token: Token, download: Callable[[Token], Ref[Any]], timeout: float | None = None) -> Ref[Any]:
+    """`timeout` is for the wait while another process fetches it."""
     if (original := _original(token)) is not None:
         return original
     notes = origins.machine_store()
@@ -133,7 +151,7 @@ def _copy(token: Token, download: Callable[[Token], Ref[Any]]) -> Ref[Any]:
         return made[-1].token
 
     while True:
-        note = notes.get_or_put(_note_name(token), make_note)
+        note = notes.get_or_put(_note_name(token), make_note, timeout=timeout)
         if (copy := made.pop() if made else _noted(note)) is not None:
             _keep(note)
             return copy

@@ -15,7 +15,7 @@ _errands: list[tuple[Launcher, Any]] = []
 _errand_lock = threading.Lock()
 
 
-def run_in_new_process(errand: Callable[[Token], Any], token: Token) -> Any:
+def run_in_new_process(errand: Callable[[list[Token]], Any], tokens: list[Token]) -> Any:
     with _errand_lock:
         if _errands:
             launcher, worker = _errands.pop()
@@ -23,7 +23,7 @@ def run_in_new_process(errand: Callable[[Token], Any], token: Token) -> Any:
             launcher = Launcher()
             worker = launcher.start(_run_errands)
         try:
-            worker.send((errand, origins.encode(token)))
+            worker.send((errand, list(map(origins.encode, tokens))))
             reply = worker.receive()
         except BaseException:
             launcher.close()
@@ -35,9 +35,9 @@ def run_in_new_process(errand: Callable[[Token], Any], token: Token) -> Any:
 
 
 def _run_errands(channel: Channel) -> None:
-    for errand, text in channel:
+    for errand, texts in channel:
         try:
-            channel.send(errand(origins.decode(text)))
+            channel.send(errand(list(map(origins.decode, texts))))
         except Error as error:
             channel.send(error)
 

@@ -1,4 +1,4 @@
-"""The origin's side: a Flight server that gives an object to whoever shows its grant."""
+"""A Flight server. It gives an object to whoever shows its grant, and passes one on for a permit."""
 
 from __future__ import annotations
 
@@ -18,7 +18,9 @@ import pyarrow as pa
 from pyarrow import flight
 
 from pyobjstore import Error, InvalidArgumentError, ObjectNotFoundError, Ref, StoreError, job_store, origins
-from pyobjstore.remote import _client, _wire
+from pyobjstore._system import checks
+from pyobjstore.remote import _client, _relay, _wire
+from pyobjstore.remote._broadcasts import Broadcast, Broadcasts
 from pyobjstore.remote._wire import Description
 
 _Path = str | os.PathLike[str]
@@ -112,14 +114,25 @@ class Server:
 class _Service(flight.FlightServerBase):  # type: ignore[misc]
     endpoint: origins.Endpoint | None = None  # None while it starts, and once it is closed
 
-    def do_action(self, context: Any, action: Any) -> list[bytes]:
-        tokens = action.body.to_pybytes().split(b"\n", _wire.TOKENS_MAX - 1)
-        # Only a request for one object gets a whole batch, which bounds the size of the answer.
-        enclosed_bytes = _wire.BATCH_BYTES if len(tokens) == 1 else _wire.SMALL_BYTES
-        return [_wire.pack([self._describe(action.type, token, enclosed_bytes) for token in tokens])]
+    def __init__(self, *args: Any, **options: Any) -> None:
+        self._broadcasts = Broadcasts()
+        super().__init__(*args, **options)
 
-    def _describe(self, verb: str, token: bytes, enclosed_bytes: int) -> Description:
-        ref, endpoint = self._admit(token, redeem=verb == _wire.REDEEM)
+    def do_action(self, context: Any, action: Any) -> list[bytes]:
+        request = action.body.to_pybytes()
+        try:
+            if action.type in (_wire.CHECK_IN, _wire.DIGESTS):
+                return [_wire.pack(self._guide(action.type, *request.partition(b"\n")[::2]))]
+            room, descriptions = _wire.BATCH_BYTES, []
+            for token in request.split(b"\n", _wire.TOKENS_MAX - 1):
+                descriptions.append(self._describe(action.type, token, room))
+                room -= len(descriptions[-1].frame or b"")
+            return [_wire.pack(descriptions)]
+        except (Error, ValueError, TypeError) as error:
+            raise flight.FlightServerError(str(error)) from None
+
+    def _describe(self, verb: str, token: bytes, room: int) -> Description:
+        ref, endpoint = _local_ref(self._admit(token), redeem=verb == _wire.REDEEM), self._open_endpoint()
         try:
             if verb == _wire.TICKET:
                 return Description(ref.nbytes, ticket=origins.decode(ref._token_with_ticket()).ticket)
@@ -127,37 +140,83 @@ class _Service(flight.FlightServerBase):  # type: ignore[misc]
                 return Description(ref.nbytes, ref.mutable)
             children = tuple(_signed(child, endpoint) for child in ref.refs())
             # While they wait for its children, several processes of a machine may ask for one object.
-            is_enclosed = ref.nbytes <= (_wire.SMALL_BYTES if children else enclosed_bytes)
+            is_enclosed = ref.nbytes <= (min(_wire.SMALL_BYTES, room) if children else room)
             return Description(ref.nbytes, ref.mutable, children, bytes(ref.frame()) if is_enclosed else None)
         except ObjectNotFoundError:
             return Description()
-        except Error as error:
-            raise flight.FlightServerError(str(error)) from None
+
+    def _guide(self, verb: str, text: bytes, packed: bytes) -> Any:
+        """The answers that a fetch needs in order to read from relays."""
+        token, argument = self._admit(text), _wire.unpack(packed)
+        if verb == _wire.DIGESTS:
+            broadcast = self._broadcasts.find(_key(token)) or Broadcast(token.nbytes)
+            return broadcast.digests(_local_ref(token), checks.whole_number(argument, "a block's number", 0))
+        news = _wire.CheckIn.parse(argument)
+        news = news._replace(received=checks.whole_number(news.received, "received", 0, token.nbytes))
+        return self._broadcasts.check_in(_key(token), token.nbytes, news)
 
     def do_get(self, context: Any, request: Any) -> Any:
-        ref, _ = self._admit(request.ticket)  # Flight's word for a request's bytes
+        # "Ticket" is Flight's word for a request's bytes.
+        right, is_permit, offset = _wire.parse_read_request(request.ticket)
+        if is_permit:
+            if (blocks := _relay.blocks_for(right, offset, self._open_endpoint())) is None:
+                raise flight.FlightUnauthorizedError("this server did not issue that permit")
+            return flight.GeneratorStream(_SCHEMA, self._relayed_batches(blocks))
+        token = self._admit(right)
         try:
-            return flight.GeneratorStream(_SCHEMA, self._batches(pa.py_buffer(ref.frame())))
+            frame = pa.py_buffer(_local_ref(token).frame())
         except Error as error:
             raise flight.FlightServerError(str(error)) from None
+        return flight.GeneratorStream(
+            _SCHEMA, self._batches(frame, offset, self._broadcasts.find(_key(token)))
+        )
 
-    def _batches(self, frame: Any) -> Iterator[tuple[Any, bytes]]:
-        for offset in range(0, frame.size, _wire.BATCH_BYTES):
-            if self.endpoint is None:
-                raise flight.FlightUnavailableError("the server was closed")
-            part = frame.slice(offset, min(_wire.BATCH_BYTES, frame.size - offset))
-            column = pa.Array.from_buffers(pa.uint8(), part.size, [None, part])
-            yield pa.RecordBatch.from_arrays([column], schema=_SCHEMA), _wire.checksum(part, offset)
+    def _batches(self, frame: Any, offset: int, broadcast: Broadcast | None) -> Iterator[tuple[Any, bytes]]:
+        while offset < frame.size:
+            # Large batches cost the least, but small ones reach the end of a chain sooner.
+            size = (
+                _wire.block_bytes(frame.size)
+                if broadcast and broadcast.swarm.has_chain
+                else _wire.BATCH_BYTES
+            )
+            part = frame.slice(offset, min(size, frame.size - offset))
+            yield self._batch(part), _wire.checksum(part, offset)
+            offset += part.size
 
-    def _admit(self, request: bytes, *, redeem: bool = False) -> tuple[Ref[Any], origins.Endpoint]:
+    def _relayed_batches(self, blocks: Iterator[Any]) -> Iterator[Any]:
+        try:
+            for block in blocks:
+                yield self._batch(pa.py_buffer(block))
+        except Error:
+            raise flight.FlightUnavailableError("this relay no longer has the object") from None
+
+    def _batch(self, part: Any) -> Any:
+        self._open_endpoint()
+        column = pa.Array.from_buffers(pa.uint8(), part.size, [None, part])
+        return pa.RecordBatch.from_arrays([column], schema=_SCHEMA)
+
+    def _admit(self, request: bytes) -> origins.Token:
         """Nothing is looked up before the grant is verified, and nothing is ever fetched for a client."""
-        if (endpoint := self.endpoint) is None:
-            raise flight.FlightUnavailableError("the server was closed")
+        endpoint = self._open_endpoint()
         with contextlib.suppress(ValueError):
             if len(request) <= _TOKEN_MAX and endpoint.has_signed(token := origins.decode(request.decode())):
-                local = origins.Token(token.address, token.object_id, token.nbytes, token.ticket * redeem)
-                return Ref.from_token(origins.encode(local)), endpoint
+                return token
         raise flight.FlightUnauthorizedError("this server did not issue that Ref")
+
+    def _open_endpoint(self) -> origins.Endpoint:
+        if (endpoint := self.endpoint) is None:
+            raise flight.FlightUnavailableError("the server was closed")
+        return endpoint
+
+
+def _local_ref(token: origins.Token, *, redeem: bool = False) -> Ref[Any]:
+    local = origins.Token(token.address, token.object_id, token.nbytes, token.ticket * redeem)
+    return Ref.from_token(origins.encode(local))
+
+
+def _key(token: origins.Token) -> tuple[str, int]:
+    """Unlike `identity`, it is covered by the grant."""
+    return token.address.store_id, token.object_id
 
 
 def _cut_connections(port: int) -> None:

@@ -76,9 +76,9 @@ _INTERPRETER = """
 class Machine:
     """A job on a new machine. `machine(code, **names)` runs code there and gives its last expression."""
 
-    def __init__(self, **env):
+    def __init__(self, prefix=(), **env):
         namespaces.require(NEW_MACHINE)
-        self.process = start_script(_INTERPRETER, env=env, prefix=NEW_MACHINE)
+        self.process = start_script(_INTERPRETER, env=env, prefix=[*prefix, *NEW_MACHINE])
 
     def __call__(self, code, **names):
         self.start(code, **names)

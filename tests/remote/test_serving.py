@@ -73,7 +73,7 @@ def test_a_handle_grants_its_own_object_alone_and_nothing_is_unpickled(origin, f
         forged = [other._replace(source=granted.source), other._replace(source=None)]
         requests = [*(origins.encode(token).encode() for token in forged), b"", pickle.dumps(Creates())]
         client = flight.connect(f"grpc://{address}")
-        calls = [lambda r: client.do_get(flight.Ticket(r)).read_all()] + [
+        calls = [lambda r: client.do_get(flight.Ticket(b'0\\n' + r)).read_all()] + [
             lambda r, verb=verb: list(client.do_action((verb, r)))
             for verb in ("probe", "describe", "redeem", "ticket")
         ]

@@ -1,0 +1,148 @@
+"""Hosts as network namespaces on one bridge, with links of limited rate and no route to anything else."""
+
+import contextlib
+import json
+import os
+import secrets
+import subprocess
+import tempfile
+
+from tests import namespaces
+from tests.remote.machines import Machine
+from tests.services import offline_env
+
+_AS_ROOT = [] if os.geteuid() == 0 else ["--map-root-user"]
+_QUEUE = "20ms"
+_RAY_PORT = 6379
+
+_RAY_NODE = """
+    from ray._private.node import Node
+    from ray._private.parameter import RayParams
+
+    node = Node(RayParams(**options), head="gcs_address" not in options, shutdown_at_exit=False, spawn_reaper=False)
+"""
+
+
+class Host(Machine):
+    """A machine with an address of its own, which its code knows as `address`."""
+
+    def __init__(self, address, link, namespace, env):
+        super().__init__(prefix=namespace, **env)
+        self.address, self.link, self.namespace = address, link, namespace
+        self.start("address = given", given=address)
+
+    def sent(self):
+        """The bytes that have left by its link, with their headers."""
+        output = _shell(self.namespace, "ip -json -stats link show eth0")
+        return json.loads(output)[0]["stats64"]["tx"]["bytes"]
+
+
+class Network:
+    """`rate` is in bytes a second, for each link and direction. Use it in a `with` block."""
+
+    def __init__(self, rate):
+        self.rate = rate
+        self.hosts = []
+        self._stack = contextlib.ExitStack()
+
+    def __enter__(self):
+        namespaces.require(["unshare", "--net", *_AS_ROOT])
+        with self._stack as stack:
+            # A short path, since Ray puts sockets there.
+            folder = tempfile.TemporaryDirectory(prefix="net-", dir="/tmp", ignore_cleanup_errors=True)
+            self._folder = stack.enter_context(folder)
+            self._env = offline_env(self._folder) | {"RAY_AUTH_TOKEN": secrets.token_hex(32)}
+            self._switch_pid, self._switch = self._new_namespace(["unshare", "--net", *_AS_ROOT])
+            _shell(self._switch, "ip link add switch type bridge; ip link set switch up")
+            self._stack = stack.pop_all()
+        return self
+
+    def __exit__(self, *_):
+        self._stack.close()
+
+    def add_hosts(self, count, **env):
+        added = [self._add_host(env) for _ in range(count)]
+        for host in added:
+            host.result()
+        return added
+
+    def limit(self, host, *, up=None, down=None):
+        """Sets the rates at which the host sends and receives."""
+        for namespace, link, rate in ((host.namespace, "eth0", up), (self._switch, host.link, down)):
+            if rate:
+                bucket = f"rate {int(rate)}bps burst {max(int(rate) // 100, 70_000)} latency {_QUEUE}"
+                _shell(namespace, f"tc qdisc replace dev {link} root tbf {bucket}")
+
+    def unplug(self, host):
+        """Unlike a kill, this closes no connection: the others just hear nothing more."""
+        _shell(self._switch, f"ip link set {host.link} nomaster")
+
+    def start_ray(self, head, nodes, object_store_bytes=100 << 20):
+        """A head without CPUs, whose interpreter is connected as `ray`, and nodes of one CPU."""
+        address = f"{head.address}:{_RAY_PORT}"
+
+        def options(host, **own):
+            return own | {
+                "node_ip_address": host.address,
+                "temp_dir": self._folder,
+                "raylet_socket_name": f"{self._folder}/raylet-{host.link}",
+                "plasma_store_socket_name": f"{self._folder}/plasma-{host.link}",
+                "object_store_memory": object_store_bytes,
+                "num_gpus": 0,
+                "include_log_monitor": False,
+                "dashboard_agent_listen_port": None,
+                **dict.fromkeys(["min_worker_port", "max_worker_port", "node_manager_port"], 0),
+            }
+
+        for host in (head, *nodes):
+            host("os.environ.update(RAY_health_check_period_ms='500', RAY_memory_monitor_refresh_ms='0')")
+        own = {"num_cpus": 0, "gcs_server_port": _RAY_PORT, "include_dashboard": False, "no_monitor": True}
+        head(_RAY_NODE, options=options(head, **own))
+        for first in range(0, len(nodes), 4):  # more at once would miss Ray's deadlines on a small machine
+            for node in nodes[first : first + 4]:
+                node.start(_RAY_NODE, options=options(node, num_cpus=1, gcs_address=address))
+            for node in nodes[first : first + 4]:
+                node.result()
+        head(
+            """
+            import ray
+            ray.init(where, _node_ip_address=address, log_to_driver=False, logging_level="WARNING")
+            deadline = time.monotonic() + 60
+            while ray.cluster_resources().get("CPU", 0) < count:
+                assert time.monotonic() < deadline
+                time.sleep(0.05)
+            """,
+            where=address,
+            count=len(nodes),
+        )
+
+    def _add_host(self, env):
+        number = len(self.hosts) + 1
+        address, link = f"10.0.0.{number}", f"port{number}"
+        pid, namespace = self._new_namespace([*self._switch, "unshare", "--net"])
+        _shell(
+            self._switch,
+            f"ip link add {link} type veth peer name eth0 netns {pid}; ip link set {link} master switch up",
+        )
+        _shell(namespace, f"ip link set lo up; ip address add {address}/24 dev eth0; ip link set eth0 up")
+        host = self._stack.enter_context(Host(address, link, namespace, self._env | env))
+        self.limit(host, up=self.rate, down=self.rate)
+        self.hosts.append(host)
+        return host
+
+    def _new_namespace(self, unshare):
+        """Gives the process that keeps it, and the prefix of a command that runs inside."""
+        keeper = subprocess.Popen(
+            [*unshare, "sh", "-c", "echo; exec cat"], stdin=subprocess.PIPE, stdout=subprocess.PIPE
+        )
+        self._stack.enter_context(keeper)
+        self._stack.callback(keeper.kill)
+        assert keeper.stdout.readline()
+        as_root = ["--user", "--preserve-credentials"] if _AS_ROOT else []
+        return keeper.pid, ["nsenter", "--target", str(keeper.pid), "--net", *as_root]
+
+
+def _shell(namespace, commands):
+    # An ordinary user's PATH often leaves out the folders that hold ip and tc.
+    script = f'PATH="$PATH:/usr/sbin:/sbin"; {commands}'
+    return subprocess.run([*namespace, "sh", "-ec", script], check=True, stdout=subprocess.PIPE).stdout
