@@ -21,6 +21,7 @@ from typing import NamedTuple
 from pyobjstore.remote._wire import CheckIn, Directions, Relay, block_bytes
 
 _PERIOD_SECONDS = 0.2  # between one member's check-ins, at least
+_EAGER_SECONDS = 0.03  # for one that is about to be moved, while the whole chain would wait for it
 _CHECK_INS_PER_SECOND = 1000  # from all members together, at most
 _SILENT_SECONDS = 2.0  # a member that is this late, and two periods more, has gone
 _KEPT_SECONDS = 60.0  # for how long a finished relay is expected to have its copy
@@ -119,7 +120,8 @@ class Swarm:
         if (source := member.source) is None:
             member.read_from(source := self._best_source(member))
         member.lap = member.lap or _Lap(now, member.received, source.received)
-        return Directions(source.relay, period)
+        is_next = source.source is self._origin and len(self._origin_rates) < _PACE_READERS
+        return Directions(source.relay, _EAGER_SECONDS if is_next else period)
 
     @property
     def _pace(self) -> float:
