@@ -17,7 +17,7 @@ _GET = """
 
 
 def broadcast(origin, hosts, seed, meanwhile=lambda: None, spared=None):
-    """The seconds until the last of the `spared` hosts has the object, and the copies that the origin sent."""
+    """The seconds until all `spared` hosts have the object, and the copies that the origin sent."""
     message, total = origin("ref = put(data(n, seed)); send(ref), ref.get().sum()", n=NBYTES, seed=seed)
     sent, start = origin.sent(), time.time() + 0.2
     for place, host in enumerate(hosts):
@@ -44,7 +44,7 @@ def ours_broadcasts():
         def power_cut():
             time.sleep(0.2 + one / 2)
             network.unplug(killed)
-            killed.kill()
+            network.remove(killed)
 
         rest = [host for host in hosts if host not in (slow, killed)]
         troubled, _ = broadcast(origin, hosts, 4, power_cut, rest)

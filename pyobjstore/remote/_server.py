@@ -10,6 +10,7 @@ import re
 import secrets
 import socket
 import threading
+import time
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -27,6 +28,7 @@ _Path = str | os.PathLike[str]
 
 _SCHEMA = pa.schema([pa.field("frame", pa.uint8(), nullable=False)])
 _TOKEN_MAX = 400
+_BATCH_SECONDS = 0.01
 _GRACE_SECONDS = 0.002
 _CLOSE_SECONDS = 0.5
 _TCP_LISTENING = "0A"
@@ -167,21 +169,18 @@ class _Service(flight.FlightServerBase):  # type: ignore[misc]
             frame = pa.py_buffer(_local_ref(token).frame())
         except Error as error:
             raise flight.FlightServerError(str(error)) from None
-        return flight.GeneratorStream(
-            _SCHEMA, self._batches(frame, offset, self._broadcasts.find(_key(token)))
-        )
+        return flight.GeneratorStream(_SCHEMA, self._batches(frame, offset))
 
-    def _batches(self, frame: Any, offset: int, broadcast: Broadcast | None) -> Iterator[tuple[Any, bytes]]:
+    def _batches(self, frame: Any, offset: int) -> Iterator[tuple[Any, bytes]]:
+        """Large batches cost the least, but on a slow link they would keep a chain of relays waiting."""
+        block = _wire.block_bytes(frame.size)
+        size = block if frame.size > _wire.BATCH_BYTES else frame.size
         while offset < frame.size:
-            # Large batches cost the least, but small ones reach the end of a chain sooner.
-            size = (
-                _wire.block_bytes(frame.size)
-                if broadcast and broadcast.swarm.has_chain
-                else _wire.BATCH_BYTES
-            )
-            part = frame.slice(offset, min(size, frame.size - offset))
+            part, started = frame.slice(offset, min(size, frame.size - offset)), time.monotonic()
             yield self._batch(part), _wire.checksum(part, offset)
             offset += part.size
+            was_quick = time.monotonic() - started < _BATCH_SECONDS
+            size = min(2 * size, _wire.BATCH_BYTES) if was_quick else max(size // 2, block)
 
     def _relayed_batches(self, blocks: Iterator[Any]) -> Iterator[Any]:
         try:

@@ -86,11 +86,6 @@ class Swarm:
         self._origin_rates: dict[_Member, float] = {}  # of its latest readers
         self._swept_at = 0.0
 
-    @property
-    def has_chain(self) -> bool:
-        """Whether anyone waits for what the origin's readers receive."""
-        return any(reader.readers for reader in list(self._origin.readers))
-
     def is_over(self, now: float) -> bool:
         return now > self._swept_at + _KEPT_SECONDS
 
@@ -120,8 +115,7 @@ class Swarm:
         if (source := member.source) is None:
             member.read_from(source := self._best_source(member))
         member.lap = member.lap or _Lap(now, member.received, source.received)
-        is_next = source.source is self._origin and len(self._origin_rates) < _PACE_READERS
-        return Directions(source.relay, _EAGER_SECONDS if is_next else period)
+        return Directions(source.relay, _EAGER_SECONDS if self._must_take_turns(source) else period)
 
     @property
     def _pace(self) -> float:
@@ -150,13 +144,17 @@ class Swarm:
             member.slow_laps = 0
         if not was_waiting and rate * len(source.readers) < self._pace / 2:
             self._blame(member, source)
-        elif source is self._origin and member.readers and len(self._origin_rates) < _PACE_READERS:
-            # If the first of the chain is slow, all are equally so, and nothing shows it. So others try.
+        elif self._must_take_turns(member) and missing > 3 * rate * _LAP_SECONDS:
             self._send_elsewhere(member, source)
         elif len(source.readers) > 1:
             self._spread(member, source)
         elif was_waiting and rate < self._pace / 2:
             self._leave_for_a_whole_copy(member)
+
+    def _must_take_turns(self, member: _Member) -> bool:
+        """If the first of a chain is slow, all are, and nothing shows it. So a few try that place."""
+        is_first = member.source is self._origin and bool(member.readers)
+        return is_first and len(self._origin_rates) < _PACE_READERS
 
     def _lap_seconds(self, gained: int) -> float:
         if self._pace:

@@ -1,6 +1,7 @@
 """Hosts as network namespaces on one bridge, with links of limited rate and no route to anything else."""
 
 import contextlib
+import itertools
 import json
 import os
 import secrets
@@ -19,7 +20,8 @@ _RAY_NODE = """
     from ray._private.node import Node
     from ray._private.parameter import RayParams
 
-    node = Node(RayParams(**options), head="gcs_address" not in options, shutdown_at_exit=False, spawn_reaper=False)
+    is_head = "gcs_address" not in options
+    node = Node(RayParams(**options), head=is_head, shutdown_at_exit=False, spawn_reaper=False)
 """
 
 
@@ -33,8 +35,13 @@ class Host(Machine):
 
     def sent(self):
         """The bytes that have left by its link, with their headers."""
-        output = _shell(self.namespace, "ip -json -stats link show eth0")
-        return json.loads(output)[0]["stats64"]["tx"]["bytes"]
+        return self._counters()["tx"]["bytes"]
+
+    def received(self):
+        return self._counters()["rx"]["bytes"]
+
+    def _counters(self):
+        return json.loads(_shell(self.namespace, "ip -json -stats link show eth0"))[0]["stats64"]
 
 
 class Network:
@@ -43,6 +50,7 @@ class Network:
     def __init__(self, rate):
         self.rate = rate
         self.hosts = []
+        self._numbers = itertools.count(1)
         self._stack = contextlib.ExitStack()
 
     def __enter__(self):
@@ -76,6 +84,10 @@ class Network:
     def unplug(self, host):
         """Unlike a kill, this closes no connection: the others just hear nothing more."""
         _shell(self._switch, f"ip link set {host.link} nomaster")
+
+    def remove(self, host):
+        host.kill()
+        self.hosts.remove(host)
 
     def start_ray(self, head, nodes, object_store_bytes=100 << 20):
         """A head without CPUs, whose interpreter is connected as `ray`, and nodes of one CPU."""
@@ -117,7 +129,7 @@ class Network:
         )
 
     def _add_host(self, env):
-        number = len(self.hosts) + 1
+        number = next(self._numbers)
         address, link = f"10.0.0.{number}", f"port{number}"
         pid, namespace = self._new_namespace([*self._switch, "unshare", "--net"])
         _shell(
