@@ -2,7 +2,9 @@ import pickle
 import socket
 from pathlib import Path
 
+import msgpack
 import pytest
+import xxhash
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -91,6 +93,21 @@ def test_a_handle_grants_its_own_object_alone_and_nothing_is_unpickled(origin, f
     )
     assert outcomes == ({"FlightUnauthorizedError"}, "ArrowNotImplementedError")
     assert not (tmp_path / "unpickled").exists()
+
+
+def test_an_older_reader_can_read_the_version_that_it_must_refuse(origin, far, cable):
+    message = far(
+        """
+        from pyarrow import flight
+        (reply,) = flight.connect(f"grpc://{address}").do_action(("describe", token.encode()))
+        reply.body.to_pybytes()
+        """,
+        address=cable.address,
+        token=origin("ref = put(1); ref.token"),
+    )
+    assert message[:8] == xxhash.xxh3_64_digest(message[8:])
+    version, _ = msgpack.unpackb(message[8:])
+    assert version > 2
 
 
 def test_tls_needs_an_authority_that_the_fetching_machine_trusts(machine, far, certify, tmp_path):
