@@ -1,4 +1,4 @@
-/* Seats and waiting. A rank spins only while that can help, and otherwise sleeps on a futex. */
+/* Membership and waiting. A rank spins only while that can help, and otherwise sleeps on a futex. */
 #define _GNU_SOURCE
 #include "arena.h"
 
@@ -17,8 +17,8 @@
 #define STEPS_PER_SLEEP 64
 #define SLEEP_NS 50000000
 
-static arena_seat *seat_of(const group_rank *self, uint32_t rank) {
-    return (arena_seat *)(self->arena + ARENA_LINE * (1 + rank));
+static arena_member *member_of(const group_rank *self, uint32_t rank) {
+    return (arena_member *)(self->arena + ARENA_LINE * (1 + rank));
 }
 
 size_t group_arena_bytes(uint32_t size) { return ARENA_LINE * (1 + size) + 2 * size * arena_stride(size); }
@@ -27,25 +27,25 @@ void group_attach(group_rank *self, void *arena, uint32_t rank, uint32_t size) {
     *self = (group_rank){.arena = arena, .rank = rank, .size = size};
 }
 
-bool group_sit(group_rank *self, uint64_t session, uint64_t pid) {
-    arena_seat *seat = seat_of(self, self->rank);
+bool group_claim_rank(group_rank *self, uint64_t session, uint64_t pid) {
+    arena_member *member = member_of(self, self->rank);
     uint64_t vacant = 0;
-    if (!atomic_compare_exchange_strong(&seat->claim, &vacant, session + 1)) return false;
-    seat->pid = pid;
+    if (!atomic_compare_exchange_strong(&member->claim, &vacant, session + 1)) return false;
+    member->pid = pid;
     return true;
 }
 
 void group_leave(group_rank *self, group_presence reason) {
     uint32_t staying = 0;
-    atomic_compare_exchange_strong(&seat_of(self, self->rank)->departure, &staying, reason);
+    atomic_compare_exchange_strong(&member_of(self, self->rank)->departure, &staying, reason);
 }
 
-group_occupant group_occupant_of(const group_rank *self, uint32_t rank) {
-    arena_seat *seat = seat_of(self, rank);
-    uint64_t claim = seat->claim;
-    if (!claim) return (group_occupant){.presence = GROUP_ABSENT};
-    uint32_t departure = seat->departure;
-    return (group_occupant){departure ? (group_presence)departure : GROUP_PRESENT, claim - 1, seat->pid};
+group_member group_member_of(const group_rank *self, uint32_t rank) {
+    arena_member *member = member_of(self, rank);
+    uint64_t claim = member->claim;
+    if (!claim) return (group_member){.presence = GROUP_ABSENT};
+    uint32_t departure = member->departure;
+    return (group_member){departure ? (group_presence)departure : GROUP_PRESENT, claim - 1, member->pid};
 }
 
 bool group_has_arrived(const group_rank *self, uint32_t rank) {
@@ -64,7 +64,7 @@ static uint32_t first_missing(const group_rank *self, uint32_t rank) {
     return rank;
 }
 
-/* Spinning would only keep such a rank from running. */
+/* Whether a rank that has not arrived last ran on this CPU. Spinning here would then keep it from running. */
 static bool missing_rank_needs_this_cpu(const group_rank *self, uint32_t rank) {
     int cpu = sched_getcpu();
     for (; rank < self->size; rank++) {

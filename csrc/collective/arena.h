@@ -4,8 +4,8 @@
  * Data moves in chunks, through buffers. A chunk takes one or two exchanges.
  *
  * Every rank has two mailboxes, for even and odd steps, and two buffers, for even and odd chunks.
- * So nothing is ever released: before a rank uses one again it has passed an exchange with the other,
- * which its peers enter only when they have finished reading. */
+ * So readers never have to say that they are done. Before a rank overwrites one of a pair, it has been
+ * through an exchange on the other, and its peers enter that only after they have read the first. */
 #ifndef POS_ARENA_H
 #define POS_ARENA_H
 
@@ -21,10 +21,10 @@ typedef struct {
 } arena_header;
 
 typedef struct {
-    _Atomic uint64_t claim; /* the session plus one, or 0 while the seat is free */
+    _Atomic uint64_t claim; /* the session plus one, or 0 while no process has this rank */
     _Atomic uint64_t pid;
     _Atomic uint32_t departure; /* a group_presence, or 0 */
-} arena_seat;
+} arena_member;
 
 typedef struct {
     _Atomic uint64_t step;

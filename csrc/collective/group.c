@@ -62,11 +62,11 @@ static void apply(const group_rank *self, action what, range part, char *buffer)
     }
 }
 
-static bool is_shared_out(const group_rank *self) {
+static bool is_split_among_ranks(const group_rank *self) {
     return self->plan.op != GROUP_BROADCAST && self->length * self->size > ONE_EXCHANGE_BYTES;
 }
 
-/* Whole lines, and so whole elements. */
+/* The part of the chunk that `rank` reduces. It is a multiple of ARENA_LINE, so no element is split. */
 static range share_of(const group_rank *self, uint32_t rank) {
     uint64_t line_each = (uint64_t)ARENA_LINE * self->size;
     uint64_t share = (self->length + line_each - 1) / line_each * ARENA_LINE;
@@ -84,7 +84,7 @@ static void post_chunk(group_rank *self) {
     self->gathering = false;
     self->chunk++;
     char *buffer = arena_buffer_of(self, self->rank);
-    if (is_shared_out(self)) {
+    if (is_split_among_ranks(self)) {
         range own = share_of(self, self->rank);
         apply(self, COPY_OUT, (range){0, own.start}, buffer);
         apply(self, COPY_OUT, (range){own.end, self->length}, buffer);
@@ -110,7 +110,7 @@ static void finish_chunk(group_rank *self) {
 group_status group_resume(group_rank *self) {
     group_status status;
     while ((status = arena_wait(self)) == GROUP_DONE) {
-        if (is_shared_out(self) && !self->gathering) {
+        if (is_split_among_ranks(self) && !self->gathering) {
             apply(self, REDUCE_AND_COPY_OUT, share_of(self, self->rank), results_of(self, self->rank));
             self->gathering = true;
             arena_post(self);

@@ -40,7 +40,7 @@ typedef struct {
     group_presence presence;
     uint64_t session;
     uint64_t pid;
-} group_occupant;
+} group_member;
 
 /* One rank's private state. Start it zeroed. */
 typedef struct {
@@ -48,13 +48,13 @@ typedef struct {
     uint32_t rank, size;
     uint64_t step;           /* the exchanges that this rank has entered */
     uint64_t chunk;          /* the chunks that it has begun */
-    uint64_t no_yield_until; /* a step */
+    uint64_t no_yield_until; /* the step before which it sleeps rather than yields */
     group_plan plan;         /* the collective in progress */
     const group_segment *segments;
     size_t segment_count;
     group_segment only_segment;
     uint64_t offset, length; /* the chunk in progress */
-    bool gathering;
+    bool gathering;          /* in the second exchange of a large all-reduce */
 } group_rank;
 
 size_t group_arena_bytes(uint32_t size);
@@ -62,19 +62,19 @@ size_t group_arena_bytes(uint32_t size);
 /* `arena` is 64-byte aligned, and began as zeros. */
 void group_attach(group_rank *self, void *arena, uint32_t rank, uint32_t size);
 
-/* Takes this rank's seat, unless another has. */
-bool group_sit(group_rank *self, uint64_t session, uint64_t pid);
+/* Makes this process the owner of its rank. False if another process is. */
+bool group_claim_rank(group_rank *self, uint64_t session, uint64_t pid);
 
 /* Tells the others that this rank will enter no more exchanges. The first reason given stays. */
 void group_leave(group_rank *self, group_presence reason);
 
-group_occupant group_occupant_of(const group_rank *self, uint32_t rank);
+group_member group_member_of(const group_rank *self, uint32_t rank);
 
 /* Whether `rank` has entered the exchange that this rank is in. */
 bool group_has_arrived(const group_rank *self, uint32_t rank);
 
-/* These start a collective. After GROUP_PENDING, which comes of a twentieth of a second spent waiting,
- * the caller keeps the data alive and calls group_resume. */
+/* These start a collective. They return GROUP_PENDING after 50 ms of waiting for a rank.
+ * The caller then keeps the data alive and calls group_resume. */
 group_status group_run(group_rank *self, const group_plan *plan, void *data);
 group_status group_run_list(group_rank *self, const group_plan *plan, const group_segment *segments, size_t count);
 group_status group_resume(group_rank *self);

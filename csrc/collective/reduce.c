@@ -9,7 +9,7 @@
 #define VECTORIZED
 #endif
 
-/* Inputs are overwritten, but only element by element. */
+/* A loop that may be vectorized although its output is one of its inputs: element i depends on no other. */
 #if defined(__clang__)
 #pragma clang diagnostic ignored "-Wpass-failed"
 #define EACH(i, count) _Pragma("clang loop vectorize(assume_safety)") for (size_t i = 0; i < count; i++)

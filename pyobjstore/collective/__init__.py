@@ -1,8 +1,8 @@
 """All-reduce, broadcast and barrier between the processes of one machine, over shared memory.
 
-_group   Group: runs a collective, and turns a peer's failure into an error
-_seat    how ranks find one another by name, and one rank's place among them
-_calls   checks a call's arrays and describes them to the C in csrc/collective
+_group        Group: runs a collective, and turns a peer's failure into an error
+_membership   how ranks find one another by name, and see who has gone
+_calls        checks a call's arrays and describes them to the C in csrc/collective
 """
 
 from pyobjstore.collective._group import Group

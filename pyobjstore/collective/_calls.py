@@ -24,7 +24,7 @@ SEGMENTS = ffi.typeof("group_segment[]")
 
 
 class Layout(NamedTuple):
-    """What must be the same on every rank. An array and a tensor can be."""
+    """What must be the same on every rank, whether its data is an array or a tensor."""
 
     dtype: str
     shape: tuple[int, ...]
@@ -34,8 +34,8 @@ class Layout(NamedTuple):
 class Plan(NamedTuple):
     """A collective without its data."""
 
-    terms: tuple[str, ...]  # the call, then each array, in words: what a mismatch is explained from
-    # One pass in C for each dtype: its group_plan, and the indexes and stream offsets of its arrays.
+    terms: tuple[str, ...]  # the call, then each array, in words, for the message if ranks differ
+    # C is called once for each dtype, with those arrays end to end: its plan, their indexes and their ends.
     passes: list[tuple[Any, list[int], list[int]]]
 
 
@@ -142,7 +142,7 @@ class Operands:
         if tensor.is_nested:
             raise TypeError("a collective cannot take a nested tensor: pass its unbind()")
         layout = Layout(_dtype_name(tensor.dtype), tuple(tensor.shape), tensor.nbytes)
-        if not _lies_as_it_reads(tensor):
+        if not _is_plain_memory(tensor):
             if self._written and any(
                 n > 1 and not step for n, step in zip(tensor.shape, tensor.stride(), strict=True)
             ):
@@ -183,12 +183,13 @@ class Operands:
 
 def tensor_memory(tensor: Any) -> Any:
     """A pointer to a plain CPU tensor's data. Raises ValueError for any other tensor."""
-    if tensor.is_cpu and _lies_as_it_reads(tensor) and (address := tensor.data_ptr()):
+    if tensor.is_cpu and _is_plain_memory(tensor) and (address := tensor.data_ptr()):
         return ffi.cast(_POINTER, address)
     raise ValueError("not a plain tensor")
 
 
-def _lies_as_it_reads(tensor: Any) -> bool:
+def _is_plain_memory(tensor: Any) -> bool:
+    """Whether its bytes are its values, in order. torch conjugates and negates by setting a flag."""
     return bool(tensor.is_contiguous() and not tensor.is_conj() and not tensor.is_neg())
 
 

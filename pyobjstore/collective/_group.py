@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import numbers
 import os
 import threading
 import time
@@ -14,6 +13,7 @@ from typing import TYPE_CHECKING, Any, Literal
 import numpy as np
 
 import pyobjstore
+from pyobjstore._system import checks
 from pyobjstore.collective._calls import (
     BYTES,
     SEGMENTS,
@@ -25,8 +25,8 @@ from pyobjstore.collective._calls import (
     make_plan,
     tensor_memory,
 )
+from pyobjstore.collective._membership import Attendance, Membership, delete_notice, join
 from pyobjstore.collective._native import ffi, lib
-from pyobjstore.collective._seat import Roll, Seat, take_down, take_seat
 from pyobjstore.errors import Error, InvalidArgumentError, WaitTimeoutError, WorkerDiedError
 
 if TYPE_CHECKING:
@@ -37,7 +37,7 @@ _KNOWN_PLANS = 1024
 _TERM_BYTES = 200
 _JOIN, _BARRIER, _REFUSED = map(bare_plan, ("Group()", "barrier()", "a collective with an invalid argument"))
 
-# Calls on a single array that have passed the checks before, which cost more than a small call does:
+# Checking the arguments takes longer than a small collective. So calls on one array are checked once:
 # (the array's type, op or root, dtype, shape) -> the plan, and its one pass in C
 _Known = dict[tuple[type, object, object, object], tuple[Plan, Any]]
 
@@ -64,26 +64,22 @@ class Group:
     ) -> None:
         if not isinstance(name, str):
             raise InvalidArgumentError(f"a group's name must be a string, not {name!r}")
-        if timeout is not None and not (isinstance(timeout, numbers.Real) and timeout >= 0):
-            raise InvalidArgumentError(
-                f"timeout must be a number of seconds, 0 or more, or None, not {timeout!r}"
-            )
         self.name = name
-        self.size = _whole_number("size", size, 1, MAX_SIZE)
-        self.rank = _whole_number("rank", rank, 0, self.size - 1)
-        self.timeout = timeout
+        self.size = checks.whole_number(size, "size", 1, MAX_SIZE)
+        self.rank = checks.whole_number(rank, "rank", 0, self.size - 1)
+        self.timeout = checks.timeout(timeout)
         self._busy = threading.Lock()
         self._ending: tuple[type[Error], str] | None = None  # what every further call raises
         self._known_allreduces: _Known = {}
         self._known_broadcasts: _Known = {}
         store = pyobjstore.job_store() if store is None else store
-        self._seat, notice = take_seat(store, name, self.rank, self.size)
-        self._leave = weakref.finalize(self, _leave, self._seat)
+        self._membership, notice = join(store, name, self.rank, self.size)
+        self._leave = weakref.finalize(self, _leave, self._membership)
         _groups.add(self)
         try:
-            self._meet(_JOIN)
+            self._synchronize(_JOIN)
         finally:
-            take_down(store, notice)
+            delete_notice(store, notice)
 
     def allreduce(self, data: Any, op: Literal["sum", "mean", "min", "max"] = "sum") -> None:
         """Replace an array, a CPU tensor or each of a list of them by its reduction over all ranks."""
@@ -101,7 +97,7 @@ class Group:
             self._known_broadcasts, data, root, root != self.rank
         ):
             with self._refusing_together():
-                root = _whole_number("root", root, 0, self.size - 1)
+                root = checks.whole_number(root, "root", 0, self.size - 1)
                 operands = Operands(data, written=root != self.rank)
                 plan = make_plan(None, root, tuple(operands.layouts))
             _remember(self._known_broadcasts, operands, root, plan)
@@ -109,12 +105,12 @@ class Group:
 
     def barrier(self) -> None:
         """Wait until every rank has called barrier."""
-        self._meet(_BARRIER)
+        self._synchronize(_BARRIER)
 
     def close(self) -> None:
         """Leave the group, without waiting. Ranks that still wait for this one get WorkerDiedError."""
         self._end(InvalidArgumentError, f"group {self.name!r} is closed: make a new Group", lib.GROUP_LEFT)
-        self._release_seat()
+        self._release_arena()
 
     def __enter__(self) -> Self:
         return self
@@ -136,10 +132,10 @@ class Group:
             yield
         except Exception:
             with contextlib.suppress(Error):
-                self._meet(_REFUSED)
+                self._synchronize(_REFUSED)
             raise
 
-    def _meet(self, plan: Plan) -> None:
+    def _synchronize(self, plan: Plan) -> None:
         self._run(plan, _run_one, ((plan.passes[0][0], ffi.NULL),))
 
     def _run_known(self, known: _Known, data: Any, option: object, written: bool) -> bool:
@@ -147,7 +143,7 @@ class Group:
         kind = type(data)
         try:
             plan, c_plan = known[kind, option, data.dtype, data.shape]
-            # Both refuse data that is scattered or cannot be written.
+            # Each raises if the data is not contiguous or not writable, which the full checks then handle.
             memory = _from_buffer(BYTES, data, written) if kind is np.ndarray else tensor_memory(data)
         except (AttributeError, KeyError, TypeError, ValueError, RuntimeError):
             return False
@@ -177,8 +173,8 @@ class Group:
             if self._ending is not None:
                 raise self._ending[0](self._ending[1])
             for arguments in passes:
-                status = start(self._seat.state, *arguments)
-                if status and self._outwait(status, plan) == lib.GROUP_MISMATCH:
+                status = start(self._membership.state, *arguments)
+                if status and self._wait_for_ranks(status, plan) == lib.GROUP_MISMATCH:
                     mismatch = self._explain_mismatch(plan)
                     break
         except BaseException as error:  # Ctrl-C, say: this rank is now out of step
@@ -190,42 +186,41 @@ class Group:
         finally:
             self._busy.release()
             if self._ending is not None:
-                self._release_seat()
+                self._release_arena()
         if mismatch:
             raise InvalidArgumentError(mismatch)
 
-    def _outwait(self, status: int, plan: Plan) -> int:
+    def _wait_for_ranks(self, status: int, plan: Plan) -> int:
         """Resume a pending collective until it ends, or cannot."""
-        state = self._seat.state
+        state = self._membership.state
         step, since = None, 0.0
         while status == lib.GROUP_PENDING:
             if state.step != step:
                 step, since = state.step, time.monotonic()
-            roll = self._seat.call_roll()
-            # After the roll call, as a rank may have finished its part just before it went.
+            attendance = self._membership.attendance()
+            # Resume only now: a rank that is gone may have done its part first, and then all is well.
             status = lib.group_resume(state)
             expired = (
                 self.timeout is not None and time.monotonic() - since >= self.timeout and state.step == step
             )
-            if status == lib.GROUP_PENDING and (roll.anyone_gone or expired):
-                raise self._fail(plan, roll)
+            if status == lib.GROUP_PENDING and (attendance.anyone_gone or expired):
+                raise self._fail(plan, attendance)
         return status
 
-    def _fail(self, plan: Plan, roll: Roll) -> Error:
+    def _fail(self, plan: Plan, attendance: Attendance) -> Error:
         kind: type[Error] = WorkerDiedError
-        late = self._seat.late_ranks()
-        if roll.dead:
-            cause = (
-                f"{_ranks(roll.dead)} died (pid {', '.join(str(self._seat.pid_of(r)) for r in roll.dead)})"
-            )
-        elif roll.left:
-            cause = f"{_ranks(roll.left)} left the group. Look there for an error or a skipped call"
-        elif roll.timed_out or not roll.gave_up:
+        late = self._membership.late_ranks()
+        if attendance.dead:
+            pids = ", ".join(str(self._membership.pid_of(rank)) for rank in attendance.dead)
+            cause = f"{_ranks(attendance.dead)} died (pid {pids})"
+        elif attendance.left:
+            cause = f"{_ranks(attendance.left)} left the group. Look there for an error or a skipped call"
+        elif attendance.timed_out or not attendance.gave_up:
             kind = WaitTimeoutError
             waited = (
-                f"{_ranks(roll.timed_out)} timed out"
-                if roll.timed_out
-                else f"timed out after {self.timeout} s"
+                f"{_ranks(attendance.timed_out)} timed out"
+                if attendance.timed_out
+                else f"timed out after {self.timeout:g} s"
             )
             if plan is _JOIN:
                 cause = (
@@ -235,13 +230,13 @@ class Group:
             else:
                 cause = f"{waited} waiting for {_ranks(late)}. Make the same calls on all, or raise timeout"
         else:
-            cause = f"{_ranks(roll.gave_up)} gave up after another rank's failure"
-        reason = lib.GROUP_GAVE_UP if roll.anyone_gone else lib.GROUP_TIMED_OUT
+            cause = f"{_ranks(attendance.gave_up)} gave up after another rank's failure"
+        reason = lib.GROUP_GAVE_UP if attendance.anyone_gone else lib.GROUP_TIMED_OUT
         kind, message = self._end(kind, f"{plan.terms[0]} failed in group {self.name!r}: {cause}", reason)
         return kind(message)
 
     def _explain_mismatch(self, plan: Plan) -> str:
-        """Every rank has seen the mismatch, so all are in step and can compare notes."""
+        """Every rank has seen the mismatch and comes here, so they can tell each other what they called."""
         terms = (plan.terms[0], f"{len(plan.terms) - 1} arrays", *plan.terms[1:])
         for index, term in enumerate(terms):
             said = self._gather(term)
@@ -256,19 +251,21 @@ class Group:
         texts = np.zeros(self.size, f"S{_TERM_BYTES}")
         texts[self.rank] = text.encode()[:_TERM_BYTES]
         plan = make_plan("sum", 0, (Layout("uint8", (texts.nbytes,), texts.nbytes),))
-        self._outwait(_run_one(self._seat.state, plan.passes[0][0], _from_buffer(BYTES, texts)), plan)
+        self._wait_for_ranks(
+            _run_one(self._membership.state, plan.passes[0][0], _from_buffer(BYTES, texts)), plan
+        )
         return [bytes(each).decode(errors="replace") for each in texts]
 
     def _end(self, kind: type[Error], message: str, reason: int) -> tuple[type[Error], str]:
         """Leave for good, unless that has happened. Returns the first ending."""
         if self._leave.detach():  # true for one caller only
-            _leave(self._seat, reason)
+            _leave(self._membership, reason)
             self._ending = kind, message
         return self._ending or (kind, message)
 
-    def _release_seat(self) -> None:
-        if self._ending is not None and self._busy.acquire(False):  # or the call in progress will do it
-            self._seat.release()
+    def _release_arena(self) -> None:
+        if self._ending is not None and self._busy.acquire(False):  # if busy, that call releases it
+            self._membership.release()
             self._busy.release()
 
 
@@ -279,8 +276,8 @@ def _remember(known: _Known, operands: Operands, option: object, plan: Plan) -> 
         known[type(data), option, data.dtype, data.shape] = plan, plan.passes[0][0]
 
 
-def _leave(seat: Seat, reason: int = lib.GROUP_LEFT) -> None:
-    lib.group_leave(seat.state, reason)
+def _leave(membership: Membership, reason: int = lib.GROUP_LEFT) -> None:
+    lib.group_leave(membership.state, reason)
 
 
 def _disown_after_fork() -> None:
@@ -292,16 +289,10 @@ def _disown_after_fork() -> None:
             InvalidArgumentError,
             f"group {group.name!r} belongs to the process that this one forked from",
         )
-        group._release_seat()
+        group._release_arena()
 
 
 os.register_at_fork(after_in_child=_disown_after_fork)
-
-
-def _whole_number(name: str, value: Any, low: int, high: int) -> int:
-    if not isinstance(value, numbers.Integral) or not low <= int(value) <= high:
-        raise InvalidArgumentError(f"{name} must be a whole number from {low} to {high}, not {value!r}")
-    return int(value)
 
 
 def _ranks(ranks: list[int]) -> str:

@@ -1,8 +1,9 @@
-"""How the ranks of a group find one another, and one rank's place among them.
+"""How the ranks of a group find one another, and see who has gone.
 
-The arena is an unnamed mutable object, held only by the ranks, so the store frees it when the last
-one goes, however it goes. The first rank to come makes it, and posts a notice with its token under
-the group's name. The notice is deleted as soon as joining ends, which frees the name.
+The *arena* is the memory that the ranks share. It is an unnamed mutable object that only they hold, so the
+store frees it when the last one goes, however it goes. The first rank to come makes it, and puts a *notice*:
+a small object under the group's name, with the arena's token. The notice is deleted as soon as joining
+ends, which frees the name.
 """
 
 from __future__ import annotations
@@ -20,7 +21,7 @@ _FORMAT = 1  # of the notice and of the arena (csrc/collective/arena.h)
 _NOTICES = ".pyobjstore/group/"
 
 
-class Roll(NamedTuple):
+class Attendance(NamedTuple):
     """The ranks that are not at work in the group, by reason."""
 
     absent: list[int]
@@ -34,8 +35,8 @@ class Roll(NamedTuple):
         return bool(self.dead or self.left or self.timed_out or self.gave_up)
 
 
-class Seat:
-    """One rank's view of an arena."""
+class Membership:
+    """One rank's use of an arena."""
 
     def __init__(self, store: pyobjstore.Store, arena: pyobjstore.Ref[Any], rank: int, size: int) -> None:
         self._store = store
@@ -44,28 +45,28 @@ class Seat:
         self.state = ffi.new("group_rank *")
         lib.group_attach(self.state, self._memory, rank, size)
 
-    def sit(self) -> bool:
-        return bool(lib.group_sit(self.state, self._store.session, os.getpid()))
+    def claim_rank(self) -> bool:
+        return bool(lib.group_claim_rank(self.state, self._store.session, os.getpid()))
 
     def pid_of(self, rank: int) -> int:
-        return int(lib.group_occupant_of(self.state, rank).pid)
+        return int(lib.group_member_of(self.state, rank).pid)
 
-    def call_roll(self) -> Roll:
-        roll = Roll([], [], [], [], [])
+    def attendance(self) -> Attendance:
+        attendance = Attendance([], [], [], [], [])
         lists = {
-            lib.GROUP_ABSENT: roll.absent,
-            lib.GROUP_LEFT: roll.left,
-            lib.GROUP_TIMED_OUT: roll.timed_out,
-            lib.GROUP_GAVE_UP: roll.gave_up,
+            lib.GROUP_ABSENT: attendance.absent,
+            lib.GROUP_LEFT: attendance.left,
+            lib.GROUP_TIMED_OUT: attendance.timed_out,
+            lib.GROUP_GAVE_UP: attendance.gave_up,
         }
         for rank in range(self.state.size):
-            member = lib.group_occupant_of(self.state, rank)
+            member = lib.group_member_of(self.state, rank)
             if member.presence != lib.GROUP_PRESENT:
                 lists[member.presence].append(rank)
             elif not self._store.session_alive(member.session):
-                # It may have left in good order just now.
-                lists.get(lib.group_occupant_of(self.state, rank).presence, roll.dead).append(rank)
-        return roll
+                # Look again: it may have closed the group, and then exited, since the first look.
+                lists.get(lib.group_member_of(self.state, rank).presence, attendance.dead).append(rank)
+        return attendance
 
     def late_ranks(self) -> list[int]:
         return [rank for rank in range(self.state.size) if not lib.group_has_arrived(self.state, rank)]
@@ -75,42 +76,43 @@ class Seat:
         self._arena = self._memory = self.state = None
 
 
-def take_seat(store: pyobjstore.Store, name: str, rank: int, size: int) -> tuple[Seat, pyobjstore.Ref[Any]]:
-    """Sit down in the group's arena, making it if need be. Returns the seat and the notice."""
+def join(store: pyobjstore.Store, name: str, rank: int, size: int) -> tuple[Membership, pyobjstore.Ref[Any]]:
+    """Claims a rank in the group's arena, making that if need be. Returns the notice too."""
     key = _NOTICES + hashlib.sha256(name.encode(errors="surrogatepass")).hexdigest()[:32]
     while True:
         try:
             notice = store.find(key)
         except ObjectNotFoundError:
             with contextlib.suppress(NameTakenError):
-                return _found(store, key, rank, size)
+                return _make_arena(store, key, rank, size)
             continue
-        seat = _live_arena(store, notice, rank)
-        if seat is None:
-            take_down(store, notice)
+        membership = _live_arena(store, notice, rank)
+        if membership is None:
+            delete_notice(store, notice)
             continue
-        if seat.state.size != size:
-            problem = f"its other ranks gave size {seat.state.size}, not {size}. Give all the same size"
-        elif not seat.sit():
-            problem = (
-                f"process {seat.pid_of(rank)} has that rank. Give each its own, and each group its own name"
-            )
+        if membership.state.size != size:
+            problem = f"its other ranks gave size {membership.state.size}, not {size}. Give all the same size"
+        elif not membership.claim_rank():
+            owner = membership.pid_of(rank)
+            problem = f"process {owner} has that rank. Give each its own, and each group its own name"
         else:
-            return seat, notice
-        seat.release()
+            return membership, notice
+        membership.release()
         raise InvalidArgumentError(f"cannot join group {name!r} as rank {rank}: {problem}")
 
 
-def _found(store: pyobjstore.Store, key: str, rank: int, size: int) -> tuple[Seat, pyobjstore.Ref[Any]]:
+def _make_arena(
+    store: pyobjstore.Store, key: str, rank: int, size: int
+) -> tuple[Membership, pyobjstore.Ref[Any]]:
     _sweep_notices(store)
     with store.create_frame(lib.group_arena_bytes(size), mutable=True) as draft:
-        draft.memory  # noqa: B018 - taking it is what zeroes it
-    seat = Seat(store, draft.ref, rank, size)
-    seat.sit()
-    return seat, store.put((_FORMAT, draft.ref.token, size), name=key)
+        draft.memory  # noqa: B018 - asking for the memory fills it with zeros
+    membership = Membership(store, draft.ref, rank, size)
+    membership.claim_rank()
+    return membership, store.put((_FORMAT, draft.ref.token, size), name=key)
 
 
-def _live_arena(store: pyobjstore.Store, notice: pyobjstore.Ref[Any], rank: int) -> Seat | None:
+def _live_arena(store: pyobjstore.Store, notice: pyobjstore.Ref[Any], rank: int) -> Membership | None:
     """The arena that a notice leads to, unless it is left over from a group that failed to form."""
     try:
         version, *details = notice.get()
@@ -120,10 +122,10 @@ def _live_arena(store: pyobjstore.Store, notice: pyobjstore.Ref[Any], rank: int)
                 "Install the same version for every rank"
             )
         token, size = details
-        seat = Seat(store, pyobjstore.Ref.from_token(token), rank, size)
+        membership = Membership(store, pyobjstore.Ref.from_token(token), rank, size)
     except ObjectNotFoundError:
         return None
-    return None if seat.call_roll().anyone_gone else seat
+    return None if membership.attendance().anyone_gone else membership
 
 
 def _sweep_notices(store: pyobjstore.Store) -> None:
@@ -132,10 +134,10 @@ def _sweep_notices(store: pyobjstore.Store) -> None:
         with contextlib.suppress(ObjectNotFoundError, StoreError):
             notice = store.find(key)
             if _live_arena(store, notice, 0) is None:
-                take_down(store, notice)
+                delete_notice(store, notice)
 
 
-def take_down(store: pyobjstore.Store, notice: pyobjstore.Ref[Any]) -> None:
+def delete_notice(store: pyobjstore.Store, notice: pyobjstore.Ref[Any]) -> None:
     """Delete this very notice, never a newer one under its name."""
     with contextlib.suppress(ObjectNotFoundError):
         store.delete(notice)
