@@ -40,12 +40,12 @@ void group_leave(group_rank *self, group_presence reason) {
     atomic_compare_exchange_strong(&member_of(self, self->rank)->departure, &staying, reason);
 }
 
-group_member group_member_of(const group_rank *self, uint32_t rank) {
+group_member_info group_member_of(const group_rank *self, uint32_t rank) {
     arena_member *member = member_of(self, rank);
     uint64_t claim = member->claim;
-    if (!claim) return (group_member){.presence = GROUP_ABSENT};
+    if (!claim) return (group_member_info){.presence = GROUP_ABSENT};
     uint32_t departure = member->departure;
-    return (group_member){departure ? (group_presence)departure : GROUP_PRESENT, claim - 1, member->pid};
+    return (group_member_info){departure ? (group_presence)departure : GROUP_PRESENT, claim - 1, member->pid};
 }
 
 bool group_has_arrived(const group_rank *self, uint32_t rank) {

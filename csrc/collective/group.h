@@ -40,7 +40,7 @@ typedef struct {
     group_presence presence;
     uint64_t session;
     uint64_t pid;
-} group_member;
+} group_member_info;
 
 /* One rank's private state. Start it zeroed. */
 typedef struct {
@@ -68,7 +68,7 @@ bool group_claim_rank(group_rank *self, uint64_t session, uint64_t pid);
 /* Tells the others that this rank will enter no more exchanges. The first reason given stays. */
 void group_leave(group_rank *self, group_presence reason);
 
-group_member group_member_of(const group_rank *self, uint32_t rank);
+group_member_info group_member_of(const group_rank *self, uint32_t rank);
 
 /* Whether `rank` has entered the exchange that this rank is in. */
 bool group_has_arrived(const group_rank *self, uint32_t rank);
@@ -78,5 +78,8 @@ bool group_has_arrived(const group_rank *self, uint32_t rank);
 group_status group_run(group_rank *self, const group_plan *plan, void *data);
 group_status group_run_list(group_rank *self, const group_plan *plan, const group_segment *segments, size_t count);
 group_status group_resume(group_rank *self);
+
+/* Needs no group. Adds to a shared counter in one step, unless it would pass `limit`. It stops at 0. */
+bool counter_add_within(uint64_t *counter, int64_t amount, uint64_t limit);
 
 #endif
