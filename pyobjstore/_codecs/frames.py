@@ -73,7 +73,8 @@ def unpack_head(frame: bytes | memoryview) -> tuple[int, Any, int]:
     if align(end) > len(frame):
         raise StoreError(f"this value is truncated: its header needs {align(end)} bytes of {len(frame)}")
     try:
-        return kind, msgpack.unpackb(frame[_PREFIX.size : end]), align(end)
+        # The cycle collector soon ignores tuples of numbers, and a header may have thousands.
+        return kind, msgpack.unpackb(frame[_PREFIX.size : end], use_list=False), align(end)
     except (ValueError, TypeError, msgpack.UnpackException) as error:
         raise StoreError(f"this value's header is damaged: {error}") from error
 

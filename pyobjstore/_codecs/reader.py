@@ -153,7 +153,7 @@ def _check_header(header: Any) -> tuple[int, int, int, Sequence[int], dict[str, 
         stream_nbytes, data_nbytes, ref_count, spans, plans, type_name = header
         # A bitwise or is negative if any operand is, and refuses anything but integers.
         sound = stream_nbytes | data_nbytes | ref_count >= 0 and len(spans) % 2 == 0
-        sound = sound and type(spans) is list and type(plans) is dict and type(type_name) is str
+        sound = sound and type(spans) is tuple and type(plans) is dict and type(type_name) is str
     except (TypeError, ValueError):
         sound = False
     if not sound:

@@ -8,6 +8,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator
 from itertools import combinations
+from operator import mul
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
@@ -33,7 +34,7 @@ class View(NamedTuple):
         if 0 in strides:
             # An expanded axis repeats one item.
             shape = tuple(n if step else min(n, 1) for n, step in zip(shape, strides, strict=True))
-        last = offset + sum((n - 1) * step for n, step in zip(shape, strides, strict=True))
+        last = offset + sum(map(mul, shape, strides)) - sum(strides)
         return cls(offset * itemsize, (last + 1) * itemsize, shape, strides, itemsize)
 
     @property
@@ -61,6 +62,9 @@ Part = tuple[View, dict[View, tuple[int, tuple[int, ...]]]]
 
 def pack_views(views: list[View]) -> Iterator[Part]:
     """The parts of a storage to keep. Views without items are in none."""
+    if len(views) == 1 and 0 < (span := (only := views[0]).end - only.start) <= only.nbytes:  # most tensors
+        yield View(only.start, only.end, (span,), (1,), 1), {only: (0, only.strides)}
+        return
     for run in _touching_runs(views):
         span = max(view.end for view in run) - run[0].start
         if sum(view.nbytes for view in run) < span and _are_disjoint(run):

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 from pyobjstore._store.api import job_store
 from pyobjstore._store.store import Store
-from pyobjstore._system import handle
+from pyobjstore._system import handle, lazy
 from pyobjstore.errors import InvalidArgumentError
 
 
@@ -20,6 +20,7 @@ def allocating(store: Store | None = None) -> Iterator[None]:
     if store is not None and not isinstance(store, Store):
         raise InvalidArgumentError(f"allocating takes a Store or None, not {type(store).__name__}")
     connection = (job_store() if store is None else store)._open()
+    lazy.module("pyobjstore._codecs.serialized")  # or this import would be nearly all of the first put
     former = handle.numpy_allocator()
     try:
         handle.set_numpy_allocator(handle.store_allocator(connection, former))
