@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING
 from pyobjstore import _carriers, _old_names, limits
 from pyobjstore._discovery import job as _job
 from pyobjstore._store import ref as _ref_module
+from pyobjstore._store.allocating import allocating
 from pyobjstore._store.api import (
     c_library,
     check,
@@ -110,6 +111,7 @@ __all__ = [
     "StoreInfo",
     "WaitTimeoutError",
     "WorkerDiedError",
+    "allocating",
     "c_library",
     "check",
     "create",

@@ -5,11 +5,14 @@ from __future__ import annotations
 from types import FunctionType
 from typing import TYPE_CHECKING, Any
 
-from pyobjstore import Pickler, Ref, Serialized, serialize
+from pyobjstore import Pickler, Ref, Serialized, put, serialize
 from pyobjstore._codecs import culprit, for_cloudpickle, singletons
 
 if TYPE_CHECKING:
     from pyobjstore._tasks.for_multiprocessing import Lender
+
+JOB_STORE: Any = put.__self__  # type: ignore[attr-defined]
+"""For `serialize`, so that stored buffers are not copied. Unlike job_store(), it connects at first use."""
 
 kept_by_caller: set[str] = set()
 """In a worker, the keys of the classes that its caller has, so that a reply need not carry them back."""
@@ -66,7 +69,7 @@ def serialize_reply(value: Any, subject: Any, lender: Lender | None = None) -> S
         pickler.lender, pickler.subjects = lender, {"the result": subject}
         return pickler
 
-    serialized = serialize(value, pickler=make_pickler)
+    serialized = serialize(value, pickler=make_pickler, store=JOB_STORE)
     for loan in lender.loans if lender else ():
         loan.last_until_borrowed(lender and lender.kept)
     return serialized

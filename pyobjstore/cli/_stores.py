@@ -160,7 +160,7 @@ def _type_of(info: ObjectInfo) -> str | None:
     if info.state != "memory":
         return None
     try:
-        return pyobjstore.describe(Ref.from_token(info.token).frame())
+        return pyobjstore.describe(Ref.from_token(info.token)._stored())
     except pyobjstore.Error:
         return None
 

@@ -7,6 +7,7 @@
 
 Large arrays are taken out of the frame. Each of them, and a large frame, is compared byte for byte with the
 copy that an unfinished task has. So tasks that differ only in small arguments share one copy of the rest.
+Buffers that lie in the store already are neither copied nor compared.
 """
 
 from __future__ import annotations
@@ -40,9 +41,9 @@ class Copy:
 
     __slots__ = ("__weakref__", "nbytes", "parcel")
 
-    def __init__(self, serialized: Serialized) -> None:
-        self.parcel = Parcel.of(serialized)
-        self.nbytes = serialized.nbytes
+    def __init__(self, parcel: Parcel, nbytes: int) -> None:
+        self.parcel = parcel
+        self.nbytes = nbytes
 
 
 class PackedCall:
@@ -92,7 +93,7 @@ class Packer:
     def _pack_frame(self, packing: _Packing) -> PackedCall:
         serialized = packing.serialize()
         if serialized.nbytes > INLINE_BYTES:
-            parcel = packing.store(serialized, "call").parcel
+            parcel = packing.store(serialized, lambda: "call").parcel
         else:
             parcel = Parcel.of(serialized)
         self._classes |= packing.classes
@@ -114,14 +115,15 @@ class Packer:
                 self._workers_globals.pop(name, None)
         return {id(namespace): self._workers_globals.copy()}
 
-    def copy_of(self, serialized: Serialized, hint: Hashable) -> Copy:
+    def copy_of(self, whole: Serialized, hint: Callable[[], Hashable]) -> Copy:
         """`hint` only chooses which copy to compare with."""
-        key = serialized.nbytes, hint
+        serialized = whole.borrowing(sending.JOB_STORE, lasting=False)
+        key = whole.nbytes, serialized.places or hint()
         copy = self._copies.get(key)
         if copy is None or not copy.parcel.matches(serialized):
             del copy
-            self.wait_for_room(serialized.nbytes)
-            copy = self._copies[key] = Copy(serialized)
+            self.wait_for_room(whole.nbytes)  # the task may be all that keeps what it borrows
+            copy = self._copies[key] = Copy(Parcel.of(serialized), whole.nbytes)
         return copy
 
 
@@ -145,7 +147,9 @@ class _Packing:
         for index in self.outside:
             parts[index] = None
         has_containers = any(type(part) not in ATOMS for part in self.outside.values())
-        return serialize((parts, self if has_containers else {}), pickler=self._make_pickler)
+        return serialize(
+            (parts, self if has_containers else {}), pickler=self._make_pickler, store=sending.JOB_STORE
+        )
 
     def _make_pickler(self, builder: Any, *args: Any) -> _CallPickler:
         builder.workers_globals = self._packer.workers_globals()
@@ -155,12 +159,14 @@ class _Packing:
 
     def bring_inside(self, pickler: _CallPickler) -> dict[int, Any]:
         """The small containers that the rest of the call shares. In a small call, all: asking costs more."""
-        is_large = pickler.builder.stream or pickler.builder.data_nbytes > INLINE_BYTES
+        is_large = (
+            pickler.builder.stream or pickler.builder.parts or pickler.builder.data_nbytes > INLINE_BYTES
+        )
         met = pickler.memo.copy() if is_large else None
         inside = [index for index, part in self.outside.items() if met is None or id(part) in met]
         return {index: self.outside.pop(index) for index in inside if type(self.outside[index]) not in ATOMS}
 
-    def store(self, serialized: Serialized, hint: Hashable) -> Copy:
+    def store(self, serialized: Serialized, hint: Callable[[], Hashable]) -> Copy:
         self.copies.append(self._packer.copy_of(serialized, hint))
         return self.copies[-1]
 
@@ -170,7 +176,10 @@ class _Packing:
         if any(np.may_share_memory(array, other) for other in self._arrays):
             return None  # overlapping views cost less together
         self._arrays.append(array)
-        return self.store(serialize(array), array.flat[:: max(1, array.size // _SAMPLED_ITEMS)].tobytes())
+        return self.store(
+            serialize(array, store=sending.JOB_STORE),
+            lambda: array.flat[:: max(1, array.size // _SAMPLED_ITEMS)].tobytes(),
+        )
 
 
 class _CallPickler(sending.CodePickler):

@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Any
 
 from pyobjstore import SerializationError, Serialized, serialize
 from pyobjstore._system.modules import is_library_path
-from pyobjstore._tasks.sending import CodePickler
+from pyobjstore._tasks.sending import JOB_STORE, CodePickler
 from pyobjstore._tasks.share import captured
 from pyobjstore._tasks.share.captured import Place
 from pyobjstore._tasks.share.search import Search
@@ -37,7 +37,9 @@ def capture(
         fields = target, variables, variables.search.caches, captured.this_process(), os.urandom(12)
         make_pickler = functools.partial(_SearchingPickler, variables, subjects, lender)
         try:
-            return serialize(SharedCall(captured.assemble, arrival, *fields), pickler=make_pickler)
+            return serialize(
+                SharedCall(captured.assemble, arrival, *fields), pickler=make_pickler, store=JOB_STORE
+            )
         except SerializationError as error:
             if variables.current is None or variables.builder.has_read_stream:
                 raise

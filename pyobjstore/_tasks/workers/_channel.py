@@ -19,9 +19,10 @@ import termios
 import threading
 from collections import deque
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 from pyobjstore import Ref, Serialized, deserialize, job_store, put, serialize
+from pyobjstore._codecs.reader import load_pieces
 
 INLINE_BYTES = 48 * 1024
 _PACKET_BYTES = 64 * 1024
@@ -53,13 +54,6 @@ def is_readable(end: socket.socket, timeout: float | None) -> bool:
     return bool(poller.poll(None if timeout is None else max(timeout, 0) * 1000))
 
 
-class _StoredFrame(NamedTuple):
-    """What Serialized.matches asks of a Ref."""
-
-    frame: Callable[[], memoryview]
-    refs: Callable[[], list[Ref[Any]]]
-
-
 class Parcel:
     """A value in transit, captured as it was and decoded only by open(). Large ones wait in the store."""
 
@@ -71,16 +65,18 @@ class Parcel:
 
     @classmethod
     def of(cls, serialized: Serialized) -> Parcel:
-        if serialized.nbytes <= INLINE_BYTES:
+        if serialized.nbytes <= INLINE_BYTES and not serialized.homes:
             return cls(serialized.tobytes(), serialized.refs)
         # The Refs stay outside the object, which would copy those of other stores into this one.
-        with job_store().create_frame(serialized.nbytes) as draft:
+        serialized = serialized.borrowing(store := job_store(), lasting=False)
+        with store.create_frame(serialized.nbytes, serialized.homes) as draft:
             serialized.write_to(draft)
         return cls(draft.ref, serialized.refs)
 
     def open(self) -> Any:
-        frame = bytearray(self.frame) if isinstance(self.frame, bytes) else self.frame.frame()
-        return deserialize(frame, self.refs)
+        if isinstance(self.frame, bytes):
+            return deserialize(bytearray(self.frame), self.refs)
+        return load_pieces(self.frame._pieces(), self.refs)
 
     def spell(self) -> tuple[bytes | str, list[str]]:
         """With tokens for its Refs, so the sender must keep `held()` until it has been opened."""
@@ -93,11 +89,12 @@ class Parcel:
         return cls(frame if isinstance(frame, bytes) else Ref.from_token(frame), refs)
 
     def matches(self, serialized: Serialized) -> bool:
+        """`serialized` comes from `borrowing`. Borrowed bytes are compared by their place, and not read."""
         if self.refs != serialized.refs:
             return False
         if isinstance(self.frame, bytes):
             return self.frame == serialized.tobytes()
-        return serialized.matches(_StoredFrame(self.frame.frame, lambda: self.refs))
+        return self.frame._children() == serialized.homes and serialized._equals(self.frame._stored())
 
     def held(self) -> list[Ref[Any]]:
         return self.refs if isinstance(self.frame, bytes) else [self.frame, *self.refs]
