@@ -78,7 +78,9 @@ class Membership:
 
 def join(store: pyobjstore.Store, name: str, rank: int, size: int) -> tuple[Membership, pyobjstore.Ref[Any]]:
     """Claims a rank in the group's arena, making that if need be. Returns the notice too."""
-    key = _NOTICES + hashlib.sha256(name.encode(errors="surrogatepass")).hexdigest()[:32]
+    # The trial runner sets this for the ranks of each trial, so that all trials may use the same name.
+    scoped = os.environ.get("_PYOBJSTORE_GROUP_SCOPE", "") + name
+    key = _NOTICES + hashlib.sha256(scoped.encode(errors="surrogatepass")).hexdigest()[:32]
     while True:
         try:
             notice = store.find(key)
