@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import abc
+import copyreg
 import enum
 import sys
 from collections.abc import Callable
@@ -15,7 +16,13 @@ from pyobjstore._codecs.by_name import name_in_script
 from pyobjstore._codecs.functions import FOR_UNPICKLING, annotations_of, named_by_annotations
 from pyobjstore._system.modules import SCRIPT_NAMES
 
-_IN_OUTLINE = ("__module__", "__slots__", "__orig_bases__")
+_IN_OUTLINE = (
+    "__module__",
+    "__slots__",
+    "__orig_bases__",
+    "_fields_",
+    "_pack_",
+)  # the last two are for ctypes
 # Caches, and what Python makes for each class by itself.
 _LEFT_OUT = frozenset(
     {"__slotnames__", "_abc_impl", "__annotate_func__", "__annotations_cache__", "__annotate__"}
@@ -43,7 +50,11 @@ def reduce_class(builder: FrameBuilder, cls: Any) -> Reduction:
     if annotations and cls.__module__ in SCRIPT_NAMES:
         extras["types"] = named_by_annotations(annotations, vars(sys.modules["__main__"]))
     first = {name: attributes.pop(name) for name in FOR_UNPICKLING if name in attributes}
-    outline = type(cls), cls.__name__, cls.__bases__, body, outlines.members_of(cls) if members else None
+    if reducer := copyreg.dispatch_table.get(cls):
+        extras["reducer"] = reducer
+    # A metaclass that is written in C may have no name to import.
+    meta = Call(type, cls.__base__) if type(cls) is type(cls.__base__) is not type else type(cls)
+    outline = meta, cls.__name__, cls.__bases__, body, outlines.members_of(cls) if members else None
     builder.unfilled_classes += 1
     state = (
         first and Call(begin_class, cls, first),
@@ -70,7 +81,7 @@ class _Ending:
 
 def _travels(cls: type, name: str, value: Any) -> bool:
     is_slot = isinstance(value, (GetSetDescriptorType, MemberDescriptorType)) and value.__objclass__ is cls
-    return not is_slot and name not in _LEFT_OUT
+    return not is_slot and name not in _LEFT_OUT and type(value).__name__ != "CField"
 
 
 # Stored pickles name the public functions below.
@@ -101,6 +112,8 @@ def fill_class(cls: Any, first: dict[str, Any], attributes: dict[str, Any], extr
         vars(cls[name]).update(member_attributes)
     for subclass in extras.get("registered", ()):
         cls.register(subclass)
+    if "reducer" in extras:
+        copyreg.pickle(cls, extras["reducer"])
     script.note_filled(cls)
 
 

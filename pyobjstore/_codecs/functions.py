@@ -22,7 +22,7 @@ from typing import Any
 from pyobjstore._codecs import reader, script
 from pyobjstore._codecs.builder import Call, FrameBuilder, Reduction
 from pyobjstore._codecs.by_name import is_importable, name_in_script
-from pyobjstore._codecs.mentions import mentions_in
+from pyobjstore._codecs.mentions import Mentions, mentions_in
 from pyobjstore._codecs.script import Namespace
 from pyobjstore._system.modules import globals_of, is_library
 from pyobjstore.errors import StoreError
@@ -98,7 +98,9 @@ def importable_globals(function: FunctionType) -> str | None:
 def mentioned_globals(function: FunctionType) -> Namespace:
     namespace, mentions = function.__globals__, mentions_in(function.__code__)
     values = {name: namespace[name] for name in mentions.globals if name in namespace}
-    if not _BY_COMPUTED_NAME.isdisjoint(mentions.globals):
+    # pandas looks up what a query marks with @ in its caller's globals.
+    values |= {name: namespace[name] for name in mentions.marked if name in namespace}
+    if _computes_names(mentions):
         # As in globals()[config["model"]]. Sending all the data too would send the Executor itself.
         for name, value in list(namespace.items()):
             is_simple = isinstance(value, _SIMPLE) and not name.startswith("_")
@@ -106,6 +108,14 @@ def mentioned_globals(function: FunctionType) -> Namespace:
                 values[name] = value
     values.pop("__builtins__", None)
     return values
+
+
+def _computes_names(mentions: Mentions) -> bool:
+    return (
+        not _BY_COMPUTED_NAME.isdisjoint(mentions.globals)
+        or not mentions.names.isdisjoint(("__subclasses__", "__main__"))
+        or mentions.names.issuperset(("modules", "__name__"))
+    )
 
 
 def _leads_to_caller(value: object) -> bool:

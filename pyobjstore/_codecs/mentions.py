@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dis
 import functools
+import re
 from types import CodeType
 from typing import NamedTuple
 
@@ -13,13 +14,14 @@ class Mentions(NamedTuple):
     globals: list[str]
     assigned: set[str]  # globals and attributes
     imports: list[str]  # by statements inside it. A relative one begins with dots
+    marked: list[str]  # as @name in a string
 
 
 @functools.lru_cache(maxsize=1024)
 def mentions_in(code: CodeType) -> Mentions:
     """Those of its nested functions and classes too. The result is shared, so leave it as it is."""
     strings = [text for text in code.co_consts if isinstance(text, str)]
-    found = Mentions({*code.co_names, *strings}, [], set(), [])
+    found = Mentions({*code.co_names, *strings}, [], set(), [], re.findall(r"@(\w+)", " ".join(strings)))
     steps = [step for step in dis.get_instructions(code) if step.opname != "EXTENDED_ARG"]
     for index, step in enumerate(steps):
         if step.opname == "IMPORT_NAME":
@@ -34,5 +36,6 @@ def mentions_in(code: CodeType) -> Mentions:
         found.globals.extend(inner.globals)
         found.assigned.update(inner.assigned)
         found.imports.extend(inner.imports)
+        found.marked.extend(inner.marked)
     found.globals[:] = dict.fromkeys(found.globals)
     return found

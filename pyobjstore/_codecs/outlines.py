@@ -41,7 +41,7 @@ def make(
 
     A library's do, since they may have to register the class in this process.
     """
-    imported = next(each for each in meta.__mro__ if goes_by_name(each))
+    imported = next(each for each in meta.__mro__ if goes_by_name(each) or each.__module__ == "_ctypes")
     ancestors = {each for base in bases for each in base.__mro__ if "__init_subclass__" in vars(each)} - {
         object
     }

@@ -7,6 +7,7 @@ import enum
 import io
 import operator
 import pickle
+import weakref
 from collections import OrderedDict
 from collections.abc import Callable
 from types import CodeType, FunctionType, MethodType
@@ -42,12 +43,10 @@ _CODECS = {
 }
 # The C pickler writes these itself and never asks for a reducer.
 _PICKLE_NATIVE = (type(None), bool, int, float, str, bytes, bytearray, tuple, list, dict, set, frozenset)
-# The cache keeps classes alive, and a long-lived worker meets ever new ones.
-_MAX_CACHED_TYPES = 2048
 _HEAP_TYPE = 1 << 9
 
 _registered: dict[type, tuple[Reducer, bool]] = {}
-_reducers: dict[type, Reducer | None] = {}
+_reducers: dict[int, Reducer | None] = {}  # by id, so as not to keep a class and all that it captures
 
 
 class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
@@ -61,11 +60,10 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     def reducer_override(self, obj: Any) -> Any:
         self.latest = obj
         try:
-            reducer = _reducers[type(obj)]
+            reducer = _reducers[id(type(obj))]
         except KeyError:
-            if len(_reducers) >= _MAX_CACHED_TYPES:
-                _reducers.clear()
-            reducer = _reducers[type(obj)] = _find_reducer(type(obj))
+            weakref.finalize(type(obj), _reducers.pop, id(type(obj)), None).atexit = False
+            reducer = _reducers[id(type(obj))] = _find_reducer(type(obj))
         if reducer is _reduce_class and obj in for_cloudpickle.BUILTIN_TYPES:
             return super().reducer_override(obj)
         return NotImplemented if reducer is None else reducer(self.builder, obj)
@@ -127,7 +125,8 @@ def _find_reducer(cls: type) -> Reducer | None:
     if cls.__module__ == "dataclasses" and cls.__name__.isupper():  # such as the type of MISSING
         return singletons.reduce_sentinel
     if cls.__reduce__ is object.__reduce__ and cls.__reduce_ex__ is object.__reduce_ex__:
-        return None
+        has_hooks = hasattr(cls, "__getattr__") or isinstance(cls.__new__, FunctionType)
+        return _reduce_around_hooks if has_hooks and cls.__module__ in SCRIPT_NAMES else None
     return _reduce_scripts_instance if cls.__module__ in SCRIPT_NAMES else None
 
 
@@ -159,6 +158,18 @@ def _reduce_scripts_instance(_builder: FrameBuilder, obj: Any) -> Any:
         return reduction
     make, arguments = singletons.reduce_unique(obj, singletons.make_named, type(obj), reduction)
     return make, arguments, getattr(obj, "__dict__", None) or None, None, None, set_attributes
+
+
+def _reduce_around_hooks(builder: FrameBuilder, obj: Any) -> Any:
+    """Other pools never pickle a script's globals, so __new__ and __getattr__ may not be ready for it."""
+    cls: Any = type(obj)
+    make, arguments, state, *items = obj.__reduce_ex__(5)
+    compiled_new = next(base.__new__ for base in cls.__mro__ if not isinstance(base.__new__, FunctionType))
+    if builder.unfilled_classes and compiled_new is object.__new__ and len(arguments) == 1:
+        make = object.__new__  # as for a singleton, whose __new__ needs the attribute that this is
+    if type(state) is dict and not hasattr(cls, "__setstate__"):  # pickle would ask the empty instance
+        return make, arguments, state, *items, set_attributes
+    return make, arguments, state, *items
 
 
 def _reduce_text_file(_builder: FrameBuilder, file: Any) -> Any:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import atexit
 import copyreg
-import functools
 import multiprocessing
 import os
 import pickle
@@ -26,14 +25,14 @@ class Lender:
         self._may_fork = may_fork
         self.needs_fork = False  # only a fork of this process can load what was pickled
         self.loans: list[Loan] = []
-        self.kept: list[
-            object
-        ] = []  # a semaphore loses its name, and a proxy its referent, when it is dropped
+        self._served: dict[type, bool] = {}
+        # A semaphore loses its name, and a proxy its referent, when it is dropped.
+        self.kept: list[object] = []
 
-    @staticmethod
-    @functools.lru_cache(maxsize=64)
-    def serves(cls: Any) -> bool:
-        return any(base.__module__ in _MODULES for base in cls.__mro__)
+    def serves(self, cls: Any) -> bool:
+        if cls not in self._served:
+            self._served[cls] = any(base.__module__ in _MODULES for base in cls.__mro__)
+        return self._served[cls]
 
     def reduce(self, obj: Any) -> Any:
         reduce = reduction.ForkingPickler._extra_reducers.get(type(obj))  # type: ignore[attr-defined]

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import weakref
+from collections.abc import Hashable
 from types import FunctionType
 from typing import TYPE_CHECKING, Any
 
 from pyobjstore import Pickler, Ref, Serialized, put, serialize
 from pyobjstore._codecs import culprit, for_cloudpickle, singletons
+from pyobjstore._codecs.by_name import name_in_script
 
 if TYPE_CHECKING:
     from pyobjstore._tasks.for_multiprocessing import Lender
@@ -14,8 +17,11 @@ if TYPE_CHECKING:
 JOB_STORE: Any = put.__self__  # type: ignore[attr-defined]
 """For `serialize`, so that stored buffers are not copied. Unlike job_store(), it connects at first use."""
 
-kept_by_caller: set[str] = set()
-"""In a worker, the keys of the classes that its caller has, so that a reply need not carry them back."""
+kept_by_caller: set[Hashable] = set()
+"""In a worker, the keys of the script's definitions that its caller has. A reply only names these."""
+
+sent: weakref.WeakValueDictionary[Hashable, Any] = weakref.WeakValueDictionary()
+"""In the caller, those definitions."""
 
 
 class CodePickler(Pickler):
@@ -26,7 +32,7 @@ class CodePickler(Pickler):
 
     def reducer_override(self, obj: Any) -> Any:
         kind: Any = type(obj)
-        if kind is FunctionType or kind is type:
+        if kind is FunctionType or issubclass(kind, type):
             return super().reducer_override(obj)
         if self.lender is not None and self.lender.serves(kind):
             self.latest = obj
@@ -54,10 +60,22 @@ def value_of(argument: Any) -> Any:
     return argument.get() if isinstance(argument, Ref) else argument
 
 
+def key_of(definition: Any) -> Hashable:
+    """The same for a definition at the top of the script and for its copies."""
+    if isinstance(definition, type):
+        return for_cloudpickle.known_key(definition)
+    code = definition.__code__
+    return name_in_script(definition), code.co_filename, code.co_firstlineno, code.co_code
+
+
+def definition_with(key: Hashable) -> Any:
+    return sent[key]
+
+
 class _ReplyPickler(CodePickler):
     def reducer_override(self, obj: Any) -> Any:
-        if isinstance(obj, type) and (key := for_cloudpickle.known_key(obj)) in kept_by_caller:
-            return for_cloudpickle.class_with, (key,)
+        if isinstance(obj, (type, FunctionType)) and (key := key_of(obj)) in kept_by_caller:
+            return definition_with, (key,)
         return super().reducer_override(obj)
 
 

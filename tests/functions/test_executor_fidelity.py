@@ -1,7 +1,9 @@
 """A task's values are captured once, its globals are its own, and its errors arrive as they were raised."""
 
+import gc
 import sys
 import threading
+import weakref
 
 import numpy as np
 import pyarrow as pa
@@ -9,7 +11,7 @@ import pytest
 
 import pyobjstore
 from pyobjstore import Executor
-from tests.support import run_script
+from tests.support import eventually, run_script
 
 
 @pytest.fixture(scope="module")
@@ -160,6 +162,60 @@ def test_a_sentinel_keeps_its_identity_at_home_and_on_the_way_back():
                 pyobjstore.serialize([object() for _ in range(1000)])
         assert pyobjstore.put(UNSET).get() is not UNSET
     """)
+
+
+def test_a_reply_has_the_scripts_own_functions_and_uses_its_reducers():
+    run_script("""
+        import copyreg, threading, pyobjstore
+
+        class Connection:
+            def __init__(self):
+                self.lock = threading.Lock()
+
+        def relu(x): ...
+
+        copyreg.pickle(Connection, lambda _: (Connection, ()))
+        with pyobjstore.Executor(1) as pool:
+            config, connection = pool.submit(lambda given: (given, Connection()), {"f": relu}).result()
+        assert config == {"f": relu} and type(connection) is Connection
+    """)
+
+
+def test_tasks_log_as_the_script_set_up(tmp_path):
+    output = run_script(
+        """
+        import logging, sys, pyobjstore
+        handlers = logging.StreamHandler(sys.stdout), logging.FileHandler(sys.argv[1])
+        logging.basicConfig(level=logging.INFO, format="{levelname}: {message}", style="{", handlers=handlers)
+        logging.getLogger("noisy").setLevel(logging.ERROR)
+        log = logging.getLogger(__name__)
+        log.info("script")
+        with pyobjstore.Executor(1) as pool:
+            pool.submit(lambda: (log.info("task"), log.debug("no"), logging.getLogger("noisy").warning("no")))
+        """,
+        tmp_path / "log",
+    )
+    assert output == (tmp_path / "log").read_text() == "INFO: script\nINFO: task\n"
+
+
+def test_neither_side_keeps_the_data_of_a_finished_task(pool, ledger):
+    def submit_local_class():
+        data = np.ones(100_000)
+
+        class Local:
+            def total(self):
+                return data.sum()
+
+        assert pool.submit(Local().total).result() == len(data)
+        return weakref.ref(data)
+
+    cycle = [np.ones(100_000)]
+    cycle.append(cycle)
+    assert pool.submit(len, cycle).result() == 2
+    ledger.wait_until_empty()
+    data = submit_local_class()
+    ledger.wait_until_empty()
+    eventually(lambda: gc.collect() >= 0 and data() is None)
 
 
 class Problems(Exception):

@@ -1,7 +1,7 @@
 """Captures a call at submit, in one pass, since pickling can use up a stream. Its body is a pickle of:
 
     a tuple   (module, name, args, kwargs), for an importable function and small built-in arguments
-    a list    [frame, tokens, outside, keywords, class keys]. The frame has the function and the arguments
+    a list    [frame, tokens, outside, keywords, keys]. The frame has the function and the arguments
               in one pickle, so that what they share stays shared. `outside` has the small ones left out
     a str     the token under which one of these is stored
 
@@ -22,8 +22,8 @@ from typing import Any
 import numpy as np
 
 from pyobjstore import Ref, Serialized, put, serialize
-from pyobjstore._codecs import classes, functions, plain
-from pyobjstore._codecs.by_name import goes_by_name
+from pyobjstore._codecs import functions, plain
+from pyobjstore._codecs.by_name import goes_by_name, name_in_script
 from pyobjstore._tasks import sending
 from pyobjstore._tasks.executor import _task
 from pyobjstore._tasks.executor._queue import BODY_BYTES
@@ -64,7 +64,7 @@ class Packer:
         self.wait_for_room: Callable[[int], None] = lambda nbytes: None
         self.body_bytes = BODY_BYTES
         self._copies: weakref.WeakValueDictionary[Hashable, Copy] = weakref.WeakValueDictionary()
-        self._classes: dict[str, type] = {}  # the script's, by key. Replies only name them
+        self._definitions: dict[Hashable, Any] = {}  # the script's, by key. Replies only name them
         self._workers_globals: dict[str, Any] = {}
 
     def pack(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> PackedCall:
@@ -96,8 +96,9 @@ class Packer:
             parcel = packing.store(serialized, lambda: "call").parcel
         else:
             parcel = Parcel.of(serialized)
-        self._classes |= packing.classes
-        body = [*parcel.spell(), packing.outside, list(packing.call[2]), list(packing.classes)]
+        self._definitions |= packing.definitions
+        sending.sent.update(packing.definitions)
+        body = [*parcel.spell(), packing.outside, list(packing.call[2]), list(packing.definitions)]
         return self._fitted(pickle.dumps(body, 5), [packing.lender, *parcel.held()], packing.copies)
 
     def _fitted(self, body: bytes, kept: Sequence[object] = (), copies: Sequence[Copy] = ()) -> PackedCall:
@@ -137,7 +138,7 @@ class _Packing:
         self.lender = lender
         self.outside: dict[int, Any] = {}  # by index among the function and its arguments
         self.copies: list[Copy] = []
-        self.classes: dict[str, type] = {}
+        self.definitions: dict[Hashable, Any] = {}
         self.functions: list[FunctionType] = []
 
     def serialize(self) -> Serialized:
@@ -191,11 +192,11 @@ class _CallPickler(sending.CodePickler):
         if obj is self.packing:
             return dict, (self.packing.bring_inside(self),)
         reduction = super().reducer_override(obj)
-        if reduction is not NotImplemented:
-            if reduction[0] is functions.make_function:
+        if reduction is not NotImplemented and isinstance(obj, (type, FunctionType)):
+            if isinstance(obj, FunctionType):
                 self.packing.functions.append(obj)
-            elif reduction[0] is classes.outline_class and reduction[1][1] is not None:  # it has a name
-                self.packing.classes[reduction[1][0]] = obj
+            if name_in_script(obj):
+                self.packing.definitions[sending.key_of(obj)] = obj
         return reduction
 
     def explain(self, obj: Any, error: Exception) -> str:

@@ -52,7 +52,7 @@ class ChunkMapper(concurrent.futures.Executor):
             yield self._packer.pack_chunk(packed_function, chunk)
 
     def _opened(self, chunks: Iterable[list[Any]]) -> Iterator[Any]:
-        """A method, so that the packer's classes last until the results that name them are opened."""
+        """A method, so that the packer's definitions last until the results that name them are opened."""
         try:
             for outcome in itertools.chain.from_iterable(chunks):
                 if type(outcome) is not Parcel:

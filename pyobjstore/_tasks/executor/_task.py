@@ -161,8 +161,9 @@ def _load(body: Any) -> Call:
         return look_up(sys.modules.get(module) or importlib.import_module(module), name), args, kwargs
     if type(call) is str:
         return _load(Ref.from_token(call).get())
-    frame, tokens, outside, keywords, class_keys = call
-    sending.kept_by_caller.update(class_keys)
+    frame, tokens, outside, keywords, keys = call
+    sending.kept_by_caller.update(keys)
+    _collector.has_garbage |= bool(tokens) or type(frame) is str  # a stored argument may be in a cycle
     parts, inside = script.load_task(Parcel.spelled(frame, tokens).open)
     for index, part in (outside | inside).items():
         parts[index] = part

@@ -25,7 +25,7 @@ from typing import NoReturn
 from pyobjstore._codecs import for_cloudpickle
 from pyobjstore._tasks import for_multiprocessing
 from pyobjstore._tasks.for_multiprocessing import Parentage
-from pyobjstore._tasks.workers import _children, _environment, _process
+from pyobjstore._tasks.workers import _children, _environment, _logging, _process
 from pyobjstore._tasks.workers._channel import Channel, adopt_socket
 
 REQUEST_BYTES = 128 * 1024
@@ -60,7 +60,7 @@ class _Launcher:
         _children.receive_scripts()
         self._settings = settings
         self._control = control
-        self._parent = Parentage(*_process.read_parentage(settings)).pid
+        self._parent = Parentage(*_process.read_settings(settings)[0]).pid
         self._must_fork = must_fork
         self._threads = threads
         self._learn_imports = learn_imports
@@ -203,7 +203,9 @@ class _Launcher:
 def run_worker(
     settings: int, descriptor: int, number: int, tracker: list[int], learn_imports: bool
 ) -> NoReturn:
-    for_multiprocessing.become_child(Parentage(*_process.read_parentage(settings)), number, tracker)
+    parentage, logging = _process.read_settings(settings)
+    for_multiprocessing.become_child(Parentage(*parentage), number, tracker)
+    _logging.set_up(logging)
     os.close(settings)
     _children.receive_scripts()
     signal.signal(signal.SIGINT, _do_nothing)

@@ -16,6 +16,7 @@ from typing import Any
 
 from pyobjstore import InvalidArgumentError, WorkerDiedError, serialize
 from pyobjstore._tasks import for_multiprocessing
+from pyobjstore._tasks.workers import _logging
 from pyobjstore._tasks.workers._channel import Link, Parcel, is_readable, socket_pair
 from pyobjstore._tasks.workers._environment import thread_variables
 from pyobjstore._tasks.workers._process import describe_exit, interpreter_command, write_settings
@@ -170,7 +171,7 @@ class Launcher:
     ) -> None:
         self._modules = list(dict.fromkeys(preload))
         parentage = for_multiprocessing.Parentage.of_this_process(start_method)
-        self._settings = write_settings(sys.argv if argv is None else argv, parentage)
+        self._settings = write_settings(sys.argv if argv is None else argv, parentage, _logging.describe())
         self._close_settings = weakref.finalize(self, os.close, self._settings)
         self._is_forked = is_forked
         self._threads = threads

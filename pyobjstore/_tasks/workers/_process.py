@@ -35,18 +35,19 @@ def memory_file(name: bytes) -> int:
     return int(descriptor)
 
 
-def write_settings(argv: Sequence[str], parentage: tuple[Any, ...]) -> int:
+def write_settings(argv: Sequence[str], parentage: tuple[Any, ...], logging: list[Any]) -> int:
     """A file for new interpreters. A command line is too short for sys.path, and too public for a key."""
     # This package may have been found by a path that has since been removed, or from another cwd.
     home = os.path.dirname(os.path.dirname(os.path.abspath(pyobjstore.__file__)))
     paths = [str.__str__(path) for path in sys.path if isinstance(path, str)]
     descriptor = memory_file(b"pyobjstore-settings")
     with open(descriptor, "wb", closefd=False) as file:
-        file.write(marshal.dumps(([*paths, home], list(map(str, argv)), tuple(parentage))))
+        file.write(marshal.dumps(([*paths, home], list(map(str, argv)), (tuple(parentage), logging))))
     return descriptor
 
 
-def read_parentage(settings: int) -> Any:
+def read_settings(settings: int) -> Any:
+    """The parentage, and the description of logging."""
     return marshal.loads(os.pread(settings, os.fstat(settings).st_size, 0))[2]
 
 

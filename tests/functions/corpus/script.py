@@ -7,6 +7,7 @@ so its result depends on nothing but its arguments.
 import abc
 import collections
 import contextlib
+import ctypes
 import dataclasses
 import datetime
 import enum
@@ -291,9 +292,37 @@ def computed_names(n):
     return globals()["triple_by_" + str.lower("NAME")](n)
 
 
-class HttpError(Exception):
-    def __init__(self, code, *, url):
-        super().__init__(f"{code} at {url}")
+class Wrapper:
+    def __init__(self, inner):
+        self.inner = inner
+
+    def __getattr__(self, name):
+        return getattr(self.inner, name)
+
+
+class Settings:
+    instance = None
+
+    def __new__(cls):
+        cls.instance = cls.instance or super().__new__(cls)
+        return cls.instance
+
+
+class Packet(ctypes.Structure):
+    _fields_ = (("size", ctypes.c_int), ("rate", ctypes.c_double))
+
+
+WRAPPED, Settings().rate = Wrapper([1, 2, 2]), 3
+
+
+@case()
+def globals_that_pickle_alone_would_break(n):
+    return WRAPPED.count(2), Settings().rate, Packet(n, 0.5).size
+
+
+@case()
+def subclasses_are_known(n):
+    return [each.__name__ for each in Plugin.__subclasses__()], n
 
 
 @case()
