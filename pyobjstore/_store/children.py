@@ -9,6 +9,7 @@ from typing import Any
 
 from pyobjstore._discovery.connection import Connection
 from pyobjstore._store.draft import FrameDraft
+from pyobjstore._store.fetching import fetch_together
 from pyobjstore._store.ref import Ref
 from pyobjstore._system.binding import ffi, lib
 from pyobjstore.errors import InvalidArgumentError, ObjectNotFoundError
@@ -24,6 +25,7 @@ class Children:
         self._copies: dict[Ref[Any], Ref[Any] | None] = {}
 
     def ids_of(self, refs: Iterable[Ref[Any]]) -> list[int]:
+        fetch_together(refs := list(refs))
         return [self._id_of(ref) for ref in refs]
 
     def _id_of(self, ref: Ref[Any]) -> int:

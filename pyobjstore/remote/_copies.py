@@ -12,6 +12,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from pyobjstore import InvalidArgumentError, ObjectNotFoundError, Ref, WaitTimeoutError, job_store, origins
+from pyobjstore._codecs.pieces import HOME_BIT
 from pyobjstore.origins import Token
 from pyobjstore.remote import _client
 from pyobjstore.remote._download import download
@@ -95,17 +96,22 @@ class _Fetch:
                 "send a Ref to a copy of its array instead"
             )
         children = list(map(origins.decode, description.children))
+        source = token
+        if children and _is_home(children[-1]):
+            # It borrows, and this names its own bytes. By `original` a relay finds the finished copy.
+            source = children.pop()._replace(original=(token.original or token)._replace(ticket=0))
         if missing := [child for child in children if child.identity not in self._copies]:
-            raise _NeedsChildren(missing)
+            # Homes are fetched last, since one may also be among the Refs.
+            raise _NeedsChildren(sorted(missing, key=_is_home, reverse=True))
         del self._descriptions[token.identity]
         held = [self._copies[child.identity] for child in children]
         name = origins.copy_name(token)
         with job_store().create_frame(description.nbytes, held, name, replace=True) as draft:
             if description.frame is None:
-                download(_served(token), draft)
+                download(_served(source), draft)
             else:
                 draft.write(0, description.frame)
-        return draft.ref
+        return _holding_home(draft.ref) if _is_home(token) else draft.ref
 
     def _describe(self, token: Token) -> Description:
         if token.identity not in self._descriptions:
@@ -140,12 +146,15 @@ def _copy(token: Token, download: Callable[[Token], Ref[Any]], timeout: float | 
     """`timeout` is for the wait while another process fetches it."""
     if (original := _original(token)) is not None:
         return original
+    if _is_home(token) and (whole := _copy_of_whole(token)) is not None:
+        return _holding_home(whole)
     notes = origins.machine_store()
     made: list[Ref[Any]] = []
 
     def make_note() -> str:
         try:
-            made.append(job_store().find(origins.copy_name(token)))
+            found = job_store().find(origins.copy_name(token))
+            made.append(_holding_home(found) if _is_home(token) else found)
         except ObjectNotFoundError:
             made.append(download(token))
         return made[-1].token
@@ -157,6 +166,24 @@ def _copy(token: Token, download: Callable[[Token], Ref[Any]], timeout: float | 
             return copy
         with contextlib.suppress(ObjectNotFoundError):
             notes.delete(note)
+
+
+def _is_home(token: Token) -> bool:
+    """Whether it names bytes that objects borrow. Their copy lasts while any borrower's does."""
+    return bool(token.object_id & HOME_BIT)
+
+
+def _holding_home(ref: Ref[Any]) -> Ref[Any]:
+    return Ref.from_token(ref._as_home().token)
+
+
+def _copy_of_whole(home: Token) -> Ref[Any] | None:
+    """The copy of the object whose bytes these are, if that was fetched for its own sake."""
+    first = home.original or home
+    name = _note_name(first._replace(object_id=first.object_id & ~HOME_BIT))
+    with contextlib.suppress(ObjectNotFoundError):
+        return _noted(origins.machine_store().find(name))
+    return None
 
 
 def _is_here(token: Token) -> bool:

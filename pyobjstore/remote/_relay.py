@@ -124,7 +124,7 @@ def _blocks(fetch: bytes, copy_name: str, offset: int) -> Iterator[Any]:
         yield block
         offset += len(block)
     if arrival is None or offset < arrival.nbytes:
-        frame = memoryview(job_store().find(copy_name).frame())
+        frame = job_store().find(copy_name)._stored()
         size = _wire.block_bytes(len(frame))
         yield from (frame[start : start + size] for start in range(offset, len(frame), size))
 

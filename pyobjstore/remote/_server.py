@@ -140,7 +140,10 @@ class _Service(flight.FlightServerBase):  # type: ignore[misc]
                 return Description(ref.nbytes, ticket=origins.decode(ref._token_with_ticket()).ticket)
             if verb != _wire.DESCRIBE:
                 return Description(ref.nbytes, ref.mutable)
-            children = tuple(_signed(child, endpoint) for child in ref.refs())
+            found = ref._children()
+            if found and found[-1]._is_home:  # then only its own bytes are read, under a token of their own
+                found.append(ref := ref._as_home())
+            children = tuple(_signed(child, endpoint) for child in found)
             # While they wait for its children, several processes of a machine may ask for one object.
             is_enclosed = ref.nbytes <= (min(_wire.SMALL_BYTES, room) if children else room)
             return Description(ref.nbytes, ref.mutable, children, bytes(ref.frame()) if is_enclosed else None)
