@@ -55,5 +55,8 @@ int pos_may_borrow(pos_store *store, const void *data, uint64_t size) {
     pthread_mutex_unlock(&store->gate);
     if (is_whole_inside)
         is_whole = equals_home(view, start, inner_start) && equals_home(view, inner_end, end);
+    /* A mapping outlives its spill file, which another program may have removed. */
+    if (is_whole && !in_memory(view->place))
+        is_whole = !spill_verify(store, view->public.id, view->public.size);
     return is_whole && has_room_for_a_borrower(view);
 }

@@ -1,7 +1,7 @@
 /* A handler of array memory for numpy (NEP 49) that takes large blocks from a store.
  *
  * Each array keeps the handler that made it, and the handler keeps the store open. numpy may call these
- * functions without the GIL, so they use nothing of Python's. */
+ * functions with or without the GIL. */
 #include "handle.h"
 
 #define NPY_NO_DEPRECATED_API NPY_1_25_API_VERSION
@@ -19,9 +19,20 @@ typedef struct {
     PyObject *owners; /* of those two */
 } store_allocator;
 
+/* The core may wait for its lock, fill gigabytes or spill, and other threads must run meanwhile. */
+#define WITHOUT_GIL(call)                                                                                    \
+    do {                                                                                                     \
+        PyGILState_STATE state_ = PyGILState_Ensure();                                                       \
+        PyThreadState *thread_ = PyEval_SaveThread();                                                        \
+        call;                                                                                                \
+        PyEval_RestoreThread(thread_);                                                                       \
+        PyGILState_Release(state_);                                                                          \
+    } while (0)
+
 static void *allocate(void *context, size_t size) {
     store_allocator *self = context;
-    void *data = size >= STORED_FROM ? pos_allocate(self->store, size, false) : NULL;
+    void *data = NULL;
+    if (size >= STORED_FROM) WITHOUT_GIL(data = pos_allocate(self->store, size, false));
     return data ? data : self->fallback->malloc(self->fallback->ctx, size);
 }
 
@@ -29,7 +40,8 @@ static void *allocate_zeros(void *context, size_t count, size_t item_size) {
     store_allocator *self = context;
     size_t size;
     bool is_large = !__builtin_mul_overflow(count, item_size, &size) && size >= STORED_FROM;
-    void *data = is_large ? pos_allocate(self->store, size, true) : NULL;
+    void *data = NULL;
+    if (is_large) WITHOUT_GIL(data = pos_allocate(self->store, size, true));
     return data ? data : self->fallback->calloc(self->fallback->ctx, count, item_size);
 }
 
@@ -43,13 +55,14 @@ static void *reallocate(void *context, void *data, size_t size) {
     void *moved = self->fallback->realloc(self->fallback->ctx, NULL, size ? size : 1);
     if (!moved) return NULL;
     memcpy(moved, data, size < range.home_size ? size : range.home_size);
-    pos_free(self->store, data);
+    WITHOUT_GIL(pos_free(self->store, data));
     return moved;
 }
 
 static void release(void *context, void *data, size_t size) {
     store_allocator *self = context;
-    if (!pos_free(self->store, data)) self->fallback->free(self->fallback->ctx, data, size);
+    if (pos_locate(self->store, data, 1, &(pos_range){0})) WITHOUT_GIL(pos_free(self->store, data));
+    else self->fallback->free(self->fallback->ctx, data, size);
 }
 
 static void free_allocator(PyObject *capsule) {

@@ -113,8 +113,18 @@ class Ref(handle.Handle, Generic[T_co]):
         try:
             if self.is_remote:
                 return bool(_remote().exists(self._unresolved))
-            self._describe()
+            return not self._describe().children or self._has_its_homes()
         except Error:
+            return False
+
+    def _has_its_homes(self) -> bool:
+        """False if another program has removed the spill file of one, or the object has ended."""
+        store, info = self._resolve().handle, ffi.new("pos_object_info *")
+        try:
+            for child in self._child_ids():
+                if child & lib.POS_BYTES:
+                    call(lib.pos_describe, store, child, info)
+        except ObjectNotFoundError:
             return False
         return True
 

@@ -163,6 +163,15 @@ def test_shared_bytes_are_spilled_once(tmp_path, source):
     assert not spill_files(tmp_path)
 
 
+def test_a_home_that_has_lost_its_spill_file_is_not_borrowed_from_and_its_borrowers_are_gone(tmp_path):
+    store = pyobjstore.Store(capacity="1MiB", spill_dir=tmp_path)
+    array = fetched(store)
+    borrower = store.put(array)
+    for path in spill_files(tmp_path):
+        path.unlink()
+    assert not borrower.exists() and same(store.put(array).get())
+
+
 @sources
 def test_a_small_object_does_not_keep_a_large_one(store, source):
     array = source(store, 8 * MIB)
@@ -339,8 +348,11 @@ def test_files_can_keep_their_homes_apart(store, tmp_path):
         return "../home"
 
     (tmp_path / "old" / "trial").mkdir(parents=True)
+    ref = store.put([born(store)])
+    save_with_homes_apart(ref, alone := io.BytesIO(), save_apart)
+    assert alone.getvalue() == saved(ref)  # nobody else uses its home
     with open(tmp_path / "old" / "trial" / "last", "wb") as stream:
-        save_with_homes_apart(store.put([born(store)]), stream, save_apart)
+        save_with_homes_apart(store.put(ref.get()), stream, save_apart)
     path = (tmp_path / "old").rename(tmp_path / "moved") / "trial" / "last"
     assert path.stat().st_size < KIB and homes_apart(str(path)) == ["../home"]
     assert same(pyobjstore.load(path, store=store).get()[0])
