@@ -1,8 +1,10 @@
-"""Several workers compute on one large array: first by handle, then by pickling it to each of them."""
+"""Several workers compute on one large array: by handle, with and without a copy, and then by pickling it."""
 
 import argparse
+import contextlib
 import multiprocessing
 import os
+import threading
 import time
 from concurrent.futures import ProcessPoolExecutor
 
@@ -23,9 +25,26 @@ def best_score(data, seed):
     return float(np.einsum("rc,c->r", data, weights).max())
 
 
-def memory_of(pids):
-    """PSS counts a shared page once, however many processes map it."""
-    return sum(psutil.Process(pid).memory_full_info().pss for pid in pids)
+@contextlib.contextmanager
+def watching_memory(pids):
+    """Gives a list of readings, which grows. PSS counts a shared page once, however many processes map it."""
+    processes, readings, done = list(map(psutil.Process, pids)), [], threading.Event()
+
+    def read():
+        readings.append(sum(process.memory_full_info().pss for process in processes))
+
+    def watch():
+        while not done.wait(0.1):
+            read()
+
+    read()
+    (watcher := threading.Thread(target=watch)).start()
+    try:
+        yield readings
+    finally:
+        done.set()
+        watcher.join()
+    read()
 
 
 def start_worker(barrier):
@@ -38,28 +57,29 @@ def worker_pid(_):
     return os.getpid()
 
 
-def task(data, seed, pids):
-    if isinstance(data, pyobjstore.Ref):
-        data = data.get()
-    score, finished = best_score(data, seed), time.monotonic()
-    # Memory is read while every worker has its data.
+def task(data, seed):
+    global kept  # until memory has been read
+    kept = data.get() if isinstance(data, pyobjstore.Ref) else data
+    score = best_score(kept, seed)
     all_workers.wait()
-    memory = memory_of(pids)
-    all_workers.wait()
-    return score, finished, memory
+    return score
 
 
-def run(data, expected, send):
-    """Give `send(data)` to each worker. Returns the seconds and the memory that the job took."""
+def run(rows, place, send):
+    """Makes the data within `place`, and sends it to each worker. Returns two times and the peak memory."""
     spawn = multiprocessing.get_context("spawn")
     with ProcessPoolExecutor(WORKERS, spawn, start_worker, (spawn.Barrier(WORKERS, timeout=300),)) as pool:
         pids = [os.getpid(), *pool.map(worker_pid, range(WORKERS))]
-        memory_before, start = memory_of(pids), time.monotonic()
-        argument = send(data)
-        tasks = [pool.submit(task, argument, seed, pids) for seed in range(WORKERS)]
-        scores, finished, memory = zip(*(each.result() for each in tasks), strict=True)
-    np.testing.assert_allclose(scores, expected)
-    return max(finished) - start, max(memory) - memory_before
+        with watching_memory(pids) as memory:
+            with place():
+                data = np.random.default_rng(0).random((rows, COLUMNS))
+            start = time.monotonic()
+            argument = send(data)
+            sent = time.monotonic()
+            scores = list(pool.map(task, [argument] * WORKERS, range(WORKERS)))
+            finished = time.monotonic()
+    np.testing.assert_allclose(scores, [best_score(data, seed) for seed in range(WORKERS)])
+    return sent - start, finished - start, max(memory) - memory[0]
 
 
 def main():
@@ -72,16 +92,22 @@ def main():
             f"Pickling {format_size(wanted)} would not fit in this machine's memory, so the array is smaller."
         )
 
-    data = np.random.default_rng(0).random((max(1, nbytes // (8 * COLUMNS)), COLUMNS))
-    expected = [best_score(data, seed) for seed in range(WORKERS)]
-    print(f"{WORKERS} workers each read all of a {format_size(data.nbytes)} array.\n")
-    print(f"{'':12}{'time':>10}{'added memory':>16}")
+    rows = max(1, nbytes // (8 * COLUMNS))
+    print(f"{WORKERS} workers each read all of a {format_size(rows * 8 * COLUMNS)} array.\n")
+    print(f"{'':24}{'in all':>10}{'put':>12}{'peak memory':>14}")
+    pyobjstore.put(None)  # opens the store
     figures = []
-    for label, send in (("pyobjstore", pyobjstore.put), ("pickling", lambda array: array)):
-        seconds, memory = run(data, expected, send)
-        print(f"{label:12}{seconds:>8.2f} s{format_size(memory):>16}", flush=True)
+    for label, place, send in (
+        ("pyobjstore, allocating", pyobjstore.allocating, pyobjstore.put),
+        ("pyobjstore", contextlib.nullcontext, pyobjstore.put),
+        ("pickling", contextlib.nullcontext, lambda array: array),
+    ):
+        put_seconds, seconds, memory = run(rows, place, send)
+        put_time = f"{put_seconds * 1000:.1f} ms" if send is pyobjstore.put else "-"
+        print(f"{label:24}{seconds:>8.2f} s{put_time:>12}{format_size(memory):>14}", flush=True)
         figures.append((seconds, memory))
-    time_ratio, memory_ratio = np.divide(figures[1], figures[0])
+        pyobjstore.trim()  # or the next run would find its memory ready
+    time_ratio, memory_ratio = np.divide(figures[-1], figures[0])
     print(f"\nResults verified. Pickling took {time_ratio:.1f}x the time and {memory_ratio:.1f}x the memory.")
 
 
