@@ -80,7 +80,7 @@ def timed_with(backend, workload, *arguments):
         ("2,000 short tasks on one 256 MiB array", ["on_one_array", 2000], 2),
         ("2,000 short tasks whose function captures that array", ["on_a_captured_array", 2000], 1),
         ("20,000 empty tasks", ["tiny", 20_000], 1),
-        ("2 empty tasks", ["tiny", 2], 1 / 1.1),  # with either backend, one 10 ms sleep of joblib's
+        ("2 empty tasks", ["tiny", 2], 1),
         ("GridSearchCV of Ridge on 80 MB", ["grid_search"], 1),
     ],
     ids=["large", "32", "2000", "captured", "tiny", "latency", "search"],

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import os
-from collections.abc import Callable
+import threading
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from typing import Any
 
@@ -13,7 +15,13 @@ import joblib
 from pyobjstore import InvalidArgumentError
 from pyobjstore.joblib import _batches
 from pyobjstore.joblib._batches import LargeArrays, PackedBatch
-from pyobjstore.joblib._internals import AutoBatchingMixin, FallbackToBackend, calls_in, drop_unsent_batches
+from pyobjstore.joblib._internals import (
+    AutoBatchingMixin,
+    FallbackToBackend,
+    calls_in,
+    drop_unsent_batches,
+    has_failed,
+)
 from pyobjstore.joblib._pool import Pool
 
 _DEFAULTS = {"initializer": None, "initargs": (), "idle_worker_timeout": 300}  # loky's
@@ -52,6 +60,7 @@ class PyobjstoreBackend(AutoBatchingMixin, joblib.ParallelBackendBase):  # type:
         drop_unsent_batches(self.parallel)
         self._arrays = LargeArrays(self._options["max_nbytes"])
         self._unfinished: dict[Future[Any], PackedBatch] = {}
+        self._progress = threading.Event()
         setup = self._options["initializer"], tuple(self._options["initargs"])
         self._pool = Pool.join(self, self._workers, self._threads(), *setup)
 
@@ -65,12 +74,25 @@ class PyobjstoreBackend(AutoBatchingMixin, joblib.ParallelBackendBase):  # type:
             batch = PackedBatch(calls_in(func), self._arrays)
             future = self._pool.executor.submit(_run, self.nesting_level, *batch.arguments)
             self._unfinished[future] = batch
-            future.add_done_callback(self._unfinished.pop)
         except Exception as error:  # raised in another task's callback, it would leave Parallel waiting
             future = Future()
             future.set_exception(error)
-        future.add_done_callback(callback)
+        future.add_done_callback(callback)  # submits the next batch
+        future.add_done_callback(self._note_done)
         return future
+
+    def _note_done(self, future: Future[Any]) -> None:
+        self._unfinished.pop(future, None)
+        self._progress.set()
+
+    @contextlib.contextmanager
+    def retrieval_context(self) -> Iterator[None]:
+        """Parallel looks for results every 10 ms. If it needs them all, waiting here spares that delay."""
+        if not self.parallel.return_generator and self.parallel.timeout is None:
+            while self._unfinished and not has_failed(self.parallel):
+                self._progress.wait()
+                self._progress.clear()
+        yield
 
     def retrieve_result_callback(self, out: Future[Any]) -> Any:
         return out.result()

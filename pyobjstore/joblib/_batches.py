@@ -6,7 +6,6 @@ that wrote to an array would change the results of an unknown number of others. 
 
 from __future__ import annotations
 
-import functools
 import weakref
 from typing import Any
 
@@ -23,10 +22,9 @@ from pyobjstore.joblib._internals import Call
 _ARRAYS = (np.ndarray, np.memmap)
 _SIMPLE = frozenset({type(None), bool, int, float, str, np.int64, np.float64})
 
-Spelled = tuple[Any, list[str]]  # a Parcel
-# A call whose parts are its function, then its arguments. It has the index of a pickle with a list of them,
-# and by position the simple parts and the tokens of the large arrays that are left out there. Then keywords.
-Task = tuple[int, dict[int, Any], dict[int, str], tuple[str, ...]]
+# A call's parts are its function and then its arguments. A Task has the index of a Parcel that lists them;
+# by position, the simple parts and the large arrays that are left out of it; and the keywords.
+Task = tuple[int, dict[int, Any], dict[int, Ref[Any]], tuple[str, ...]]
 
 
 class LargeArrays:
@@ -52,51 +50,43 @@ class LargeArrays:
 
 
 class PackedBatch:
-    """`arguments` are for `run`. They only name stored objects and pipes, which live as long as this does."""
+    """`arguments` are for `run`. The pipes and proxies that they name live as long as this does."""
 
     def __init__(self, calls: list[Call], arrays: LargeArrays) -> None:
         self._arrays = arrays
         self._lender = Lender()
-        self._kept: list[object] = []
-        self.arguments: tuple[list[Spelled], list[Task] | None]
+        self.arguments: tuple[list[Parcel], list[Task] | None]
         try:
             self.arguments = [self._pickle(calls, calls, may_store=len(calls) == 1)], None
         except _SharesLargeArray:
             self.arguments = self._pack_apart(calls)
 
-    def _pack_apart(self, calls: list[Call]) -> tuple[list[Spelled], list[Task]]:
-        pickles: list[Spelled] = []
+    def _pack_apart(self, calls: list[Call]) -> tuple[list[Parcel], list[Task]]:
+        parcels: list[Parcel] = []
         tasks: list[Task] = []
         indexes: dict[tuple[int, ...], int] = {}
-        token_of = functools.cache(self._token_of)
         for call in calls:
             function, args, kwargs = call
-            parts, simple, tokens = [function, *args, *kwargs.values()], {}, {}
+            parts, simple, refs = [function, *args, *kwargs.values()], {}, {}
             for position, part in enumerate(parts):
                 if type(part) in _SIMPLE:
                     simple[position], parts[position] = part, None
                 elif self._arrays.includes(part):
-                    tokens[position], parts[position] = token_of(self._arrays.ref_of(part)), None
-            index = indexes.setdefault(tuple(map(id, parts)), len(pickles))
-            if index == len(pickles):
-                pickles.append(self._pickle(parts, [call], may_store=True))
-            tasks.append((index, simple, tokens, tuple(kwargs)))
-        return pickles, tasks
+                    refs[position], parts[position] = self._arrays.ref_of(part), None
+            index = indexes.setdefault(tuple(map(id, parts)), len(parcels))
+            if index == len(parcels):
+                parcels.append(self._pickle(parts, [call], may_store=True))
+            tasks.append((index, simple, refs, tuple(kwargs)))
+        return parcels, tasks
 
-    def _token_of(self, ref: Ref[Any]) -> str:
-        self._kept.append(ref)
-        return ref.token
-
-    def _pickle(self, value: object, calls: list[Call], may_store: bool) -> Spelled:
+    def _pickle(self, value: object, calls: list[Call], may_store: bool) -> Parcel:
         def make_pickler(*args: Any) -> _BatchPickler:
             pickler = _BatchPickler(*args)
             pickler.arrays, pickler.calls, pickler.may_store = self._arrays, calls, may_store
             pickler.lender = self._lender
             return pickler
 
-        parcel = Parcel.of(serialize(value, pickler=make_pickler))
-        self._kept.append(parcel)
-        return parcel.spell()
+        return Parcel.of(serialize(value, pickler=make_pickler))
 
 
 class _SharesLargeArray(Error):
@@ -123,27 +113,25 @@ class _BatchPickler(CodePickler):
         return super().explain(obj, error)
 
 
-def run(pickles: list[Spelled], tasks: list[Task] | None) -> list[Any]:
-    parcels = [Parcel.spelled(*spelled) for spelled in pickles]
+def run(parcels: list[Parcel], tasks: list[Task] | None) -> list[Any]:
     if tasks is not None:
         return _run_apart(parcels, tasks)
     return [function(*args, **kwargs) for function, args, kwargs in script.load_task(parcels[0].open)]
 
 
 def _run_apart(parcels: list[Parcel], tasks: list[Task]) -> list[Any]:
-    ref_of = functools.cache(Ref.from_token)
     loaded, parts, results = None, [], []
-    for index, simple, tokens, keywords in tasks:
+    for index, simple, refs, keywords in tasks:
         if index != loaded or parcels[index].held():
             script.end_task()  # or the script's functions would keep their globals, arrays among them
             script.begin_task()
             loaded, parts = index, script.load_task(parcels[index].open)
-        arrays = {token: ref_of(token).get() for token in set(tokens.values())}
+        arrays = {ref: ref.get() for ref in set(refs.values())}
         own = parts.copy()
         for position, part in simple.items():
             own[position] = part
-        for position, token in tokens.items():
-            own[position] = arrays[token]
+        for position, ref in refs.items():
+            own[position] = arrays[ref]
         end = len(own) - len(keywords)
         results.append(own[0](*own[1:end], **dict(zip(keywords, own[end:], strict=True))))
     return results

@@ -6,7 +6,7 @@ from typing import Any
 
 from joblib._parallel_backends import AutoBatchingMixin, FallbackToBackend
 
-__all__ = ["AutoBatchingMixin", "Call", "FallbackToBackend", "calls_in", "drop_unsent_batches"]
+__all__ = ["AutoBatchingMixin", "Call", "FallbackToBackend", "calls_in", "drop_unsent_batches", "has_failed"]
 
 Call = tuple[Any, tuple[Any, ...], dict[str, Any]]
 
@@ -15,6 +15,11 @@ def calls_in(batch: Any) -> list[Call]:
     """The function and arguments of each task in what Parallel hands to a backend's `submit`."""
     calls: list[Call] = batch.items
     return calls
+
+
+def has_failed(parallel: Any) -> bool:
+    """Whether a task of its present call has raised, or the iterable of its tasks."""
+    return bool(parallel._aborting)
 
 
 def drop_unsent_batches(parallel: Any) -> None:

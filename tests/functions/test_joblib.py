@@ -80,7 +80,10 @@ def test_joblibs_private_names_mean_what_the_backend_takes_them_for():
     parallel = Parallel(backend=spy)
     parallel._ready_batches.put([delayed(int)("1")])
     _internals.drop_unsent_batches(parallel)
-    assert parallel([]) == []
+    assert parallel([]) == [] and not _internals.has_failed(parallel)
+    with pytest.raises(ZeroDivisionError):
+        parallel(1 / 0 for _ in "a")
+    assert _internals.has_failed(parallel)
     spy.reset_batch_stats()
     spy.batch_completed(1, 1e-3)
     assert spy.compute_batch_size() == 2
@@ -126,6 +129,17 @@ def test_an_error_ends_the_running_tasks_and_the_parallel_works_again(tmp_path):
         with pytest.raises(pyobjstore.SerializationError, match="lock"):  # late, so met in a callback
             parallel(delayed(str)(threading.Lock() if i == 20 else i) for i in range(30))
         assert parallel(delayed(abs)(-i) for i in range(3)) == [0, 1, 2]
+
+
+@pytest.mark.parametrize("count", [2, 30])
+def test_an_error_in_the_iterable_does_not_wait_for_running_tasks(count):
+    def tasks():
+        yield delayed(time.sleep)(600)
+        yield from [delayed(int)()] * (count - 1)
+        raise KeyError("culprit")
+
+    with pytest.raises(KeyError, match="culprit"):
+        Parallel(batch_size=1)(tasks())
 
 
 def test_a_timeout_or_an_abandoned_generator_ends_the_tasks(tmp_path):
