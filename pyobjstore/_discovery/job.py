@@ -202,7 +202,7 @@ def _chosen_key() -> str:
 
 
 def _machine_key() -> str:
-    return _digest(f"machine {procfs.machine_id()}")
+    return _digest(f"machine 2 {procfs.machine_id()}")  # by format, so that older jobs keep their own
 
 
 def _of_this_user(key: str) -> str:

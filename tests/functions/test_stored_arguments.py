@@ -39,9 +39,13 @@ def test_slices_results_and_shared_functions_borrow_and_written_arrays_are_copie
             results = [future.result() for future in futures]
             assert [total for total, _ in results] == [*expected, expected[0] + 1]
             assert [int(array.sum()) for _, array in results] == [*expected, expected[0] + 1]
-            assert used() - before < 2 * parts[0].nbytes + (1 << 20)
+            # A result outlives its task, so a small one is a copy, and does not keep all of x.
+            assert len({pyobjstore.job_store()._locate(array)[0] for _, array in results}) == len(results)
             results[2][1][:] = 0
             assert int(results[3][1].sum()) == int(parts[1].sum()) == expected[2]
+
+            before, most = used(), executor.submit(total_when_told, x[1_000_000:]).result()[1]
+            assert used() - before < 1 << 20 and np.array_equal(most, x[1_000_000:])
 
             made = executor.submit(make).result()
             before = used()

@@ -7,6 +7,7 @@ name, and the globals and class attributes that its code mentions go with it.
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import logging
 import os
@@ -120,7 +121,10 @@ class _SearchingPickler(CodePickler):
 
 
 def _import_folders() -> list[str]:
-    paths = [path if path[:1] == "/" else os.path.abspath(path) for path in sys.path if isinstance(path, str)]
+    paths = []
+    for path in sys.path:
+        with contextlib.suppress(FileNotFoundError):  # the working directory was deleted
+            paths += [path if path[:1] == "/" else os.path.abspath(path)] if isinstance(path, str) else []
     return _users_folders(tuple(paths))
 
 

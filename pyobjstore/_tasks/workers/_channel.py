@@ -68,7 +68,7 @@ class Parcel:
         if serialized.nbytes <= INLINE_BYTES and not serialized.homes:
             return cls(serialized.tobytes(), serialized.refs)
         # The Refs stay outside the object, which would copy those of other stores into this one.
-        serialized = serialized.borrowing(store := job_store(), lasting=False)
+        serialized = serialized.borrowing(store := job_store())  # as for a put, since a result may last
         with store.create_frame(serialized.nbytes, serialized.homes) as draft:
             serialized.write_to(draft)
         return cls(draft.ref, serialized.refs)
