@@ -8,7 +8,9 @@
 
 /* About what sleeping and being woken would cost. A longer spin takes the CPU from the one that is awaited.
  */
-#define SPIN_SECONDS 20e-6
+#define SPIN_SECONDS 40e-6
+#define REST_MAX 63u
+#define PREFETCH_MAX (2 * KIB)
 #define PAUSES_PER_LOOK 16 /* each look takes the record's cache line from the other side */
 #define MAXSIZE_MAX (UINT32_MAX >> QUEUE_MAXSIZE_SHIFT) /* more than a store has objects */
 
@@ -168,6 +170,13 @@ pos_id pos_queue_get(pos_store *store, pos_id id, uint64_t *size) {
     return result;
 }
 
+/* Another core wrote it. This way it arrives while the caller works on the message before. */
+static void prefetch_oldest(pos_store *store, const shared_record *queue) {
+    const shared_record *next = RECORD(store, oldest_message(store, queue));
+    for (uint64_t done = 0; in_memory(next->place) && done < MIN(next->size, PREFETCH_MAX); done += 64)
+        __builtin_prefetch(BYTES_AT(store, next->place + done));
+}
+
 pos_status pos_try_queue_read(pos_store *store, pos_id id, void *buffer, uint64_t *size) {
     if (!store_try_enter(store)) return POS_SLOW;
     uint32_t slot = find_queue(store, id), message = slot ? oldest_message(store, RECORD(store, slot)) : 0;
@@ -178,6 +187,7 @@ pos_status pos_try_queue_read(pos_store *store, pos_id id, void *buffer, uint64_
     *size = RECORD(store, message)->size;
     memcpy(buffer, BYTES_AT(store, RECORD(store, message)->place), *size);
     queue_drop_oldest(store, slot);
+    prefetch_oldest(store, RECORD(store, slot));
     return (pos_status)store_leave_at_once(store, POS_OK);
 }
 
@@ -188,14 +198,26 @@ static uint32_t turns_for(const shared_record *queue, uint32_t side) {
     return is_shut_down(queue) ? UINT32_MAX : side == QUEUE_AWAITS_ROOM ? room_in(queue) : queue->child_count;
 }
 
-/* Unlocked. A producer holds out for a half-empty queue, since taking turns at each message slows both sides.
- */
-static void spin(const shared_record *queue, uint32_t side, uint32_t maxsize) {
-    for (double end = os_now_seconds() + SPIN_SECONDS; os_now_seconds() < end;) {
+/* Unlocked. Returns whether the other side has acted. A producer holds out for a half-empty queue, since
+ * taking turns at each message slows both sides. */
+static bool spin(const shared_record *queue, uint32_t side, uint32_t maxsize) {
+    for (double end = os_now_seconds() + SPIN_SECONDS;;) {
         uint32_t length = atomic_load_explicit(&queue->child_count, memory_order_relaxed);
-        if (side == QUEUE_AWAITS_ROOM ? length <= maxsize / 2 : length) return;
+        if (side == QUEUE_AWAITS_ROOM ? length <= maxsize / 2 : length) return true;
+        if (os_now_seconds() >= end) return side == QUEUE_AWAITS_ROOM && length < maxsize;
         for (int pause = 0; pause < PAUSES_PER_LOOK; pause++) os_relax();
     }
+}
+
+/* A spin is in vain if the other side is slow, or is waiting for our CPU. Then this thread spins ever less. */
+static void spin_if_it_helps(const shared_record *queue, uint32_t side, uint32_t maxsize) {
+    static _Thread_local struct {
+        unsigned waits, left; /* without a spin */
+    } rests[2];
+    bool for_room = side == QUEUE_AWAITS_ROOM;
+    if (rests[for_room].left) rests[for_room].left--;
+    else if (spin(queue, side, maxsize)) rests[for_room].waits = 0;
+    else rests[for_room].left = rests[for_room].waits = MIN(2 * rests[for_room].waits + 1, REST_MAX);
 }
 
 static pos_status fail_still_waiting(void) { return fail(POS_TIMEOUT, "the queue has not changed"); }
@@ -227,7 +249,7 @@ pos_status pos_queue_wait(pos_store *store, pos_id id, int for_room, double time
     store_leave(store);
     if (turns) return POS_OK;
     if (timeout_seconds == 0) return fail_still_waiting();
-    if (store->limits.cpus > 1) spin(queue, side, maxsize);
+    spin_if_it_helps(queue, side, maxsize);
     return sleep_on(store, id, side, timeout_seconds > 0 ? MIN(timeout_seconds, NAP_SECONDS) : NAP_SECONDS);
 }
 

@@ -10,6 +10,8 @@ typedef struct {
     Handle *ref; /* set once */
 } QueueBase;
 
+static PyObject *get_name;
+
 /* The queue's Ref, if a call may be tried here. Python's side checks any unusual timeout. */
 static Handle *usable_ref(QueueBase *self, PyObject *timeout) {
     if (timeout != Py_None) {
@@ -50,19 +52,35 @@ static PyObject *queue_put(QueueBase *self, PyObject *const *args, Py_ssize_t co
                    : call_method(self, "_put", "(OOO)", given[0], given[1], given[2]);
 }
 
+/* NULL, with no exception, if there is no message to be had at once. */
+static PyObject *take_value(Handle *queue) {
+    char bytes[POS_SMALL_MAX];
+    uint64_t size = 0;
+    if (!pos_try_queue_read(queue->store, queue->id, bytes, &size)) {
+        frame_memory frame;
+        if (!memory_allocate(size, &frame)) return NULL;
+        memcpy(frame.bytes, bytes, size);
+        return value_in(&frame, false, Py_None);
+    }
+    Handle *message = new_ref(queue->connection, queue->store, 0);
+    if (!message) return NULL;
+    PyThreadState *thread = PyEval_SaveThread();
+    pos_id id = pos_queue_get(queue->store, queue->id, &size);
+    PyEval_RestoreThread(thread);
+    message->nbytes = size;
+    if (!own_hold(message, id)) return NULL;
+    PyObject *value = PyObject_CallMethodObjArgs((PyObject *)message, get_name, NULL);
+    Py_DECREF(message);
+    return value;
+}
+
 static PyObject *queue_get(QueueBase *self, PyObject *const *args, Py_ssize_t count, PyObject *keywords) {
     static const signature expected = {"get", 0, 2, {"block", "timeout"}};
     PyObject *given[] = {Py_True, Py_None};
     if (!sort_arguments(&expected, args, count, keywords, given)) return NULL;
     Handle *queue = usable_ref(self, given[1]);
-    char bytes[POS_SMALL_MAX];
-    uint64_t size;
-    if (!queue || pos_try_queue_read(queue->store, queue->id, bytes, &size))
-        return call_method(self, "_get", "(OO)", given[0], given[1]);
-    frame_memory frame;
-    if (!memory_allocate(size, &frame)) return NULL;
-    memcpy(frame.bytes, bytes, size);
-    return value_in(&frame, false, Py_None);
+    PyObject *value = queue ? take_value(queue) : NULL;
+    return value || PyErr_Occurred() ? value : call_method(self, "_get", "(OO)", given[0], given[1]);
 }
 
 static PyObject *queue_bind(QueueBase *self, PyObject *ref) {
@@ -101,4 +119,6 @@ static PyType_Slot queue_slots[] = {
 static PyType_Spec queue_spec = {"pyobjstore._system.handle.QueueBase", sizeof(QueueBase), 0,
                                  Py_TPFLAGS_DEFAULT | Py_TPFLAGS_BASETYPE, queue_slots};
 
-int queues_init(PyObject *module) { return add_type(module, &queue_spec) ? 0 : -1; }
+int queues_init(PyObject *module) {
+    return (get_name = PyUnicode_InternFromString("get")) && add_type(module, &queue_spec) ? 0 : -1;
+}

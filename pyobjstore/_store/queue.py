@@ -105,9 +105,7 @@ class Queue(handle.QueueBase, Generic[T]):
         connection, patience, size = self._open(), _patience(block, timeout), ffi.new("uint64_t *")
         message: Ref[T] = handle.empty_ref(connection, 0, 0)
         arguments = lib.pos_queue_get, connection.handle, self._ref._id, size
-        if message._take(*arguments) < 0 and not self._retry(
-            lambda: message._take(*arguments), patience, for_room=False
-        ):
+        if not self._retry(lambda: message._take(*arguments), patience, for_room=False):
             raise queue.Empty
         message.nbytes = size[0]
         return message.get()
