@@ -22,6 +22,7 @@ from pyobjstore._store import versions
 from pyobjstore._store.arguments import OWN_PREFIX, encode_name
 from pyobjstore._store.children import Children
 from pyobjstore._store.draft import Draft, FrameDraft
+from pyobjstore._store.fetching import fetch_together
 from pyobjstore._store.ref import Ref, acquire
 from pyobjstore._system import binding, checks, handle, lazy
 from pyobjstore._system.binding import call, ffi, lib
@@ -100,6 +101,7 @@ class Store(handle.StoreBase):
         if not isinstance(key, (list, tuple)):
             raise InvalidArgumentError(f"get takes a Ref, a name or a list of them, not {type(key).__name__}")
         timeout, started = checks.timeout(timeout), time.monotonic()
+        fetch_together(key)
         # Never quite 0, which would mean "do not wait" and raise another error.
         return [
             self.get(each, timeout and max(timeout - (time.monotonic() - started), 1e-9), readonly, device)

@@ -76,6 +76,36 @@ def test_many_small_refs_share_requests_and_those_that_are_here_stay_out_of_them
     assert requests <= 8 and cable.carried - carried < 400 * 4000
 
 
+def test_a_list_of_refs_is_fetched_in_batches(origin, far, cable):
+    message = origin("""
+        lost = put("deleted")
+        refs = [put(data(80, seed)) for seed in range(300)] + [put(data(200_000, seed)) for seed in range(20)]
+        message = send((refs, lost, put(data(3 << 20))))
+        pyobjstore.delete(lost)
+        del refs
+        message
+    """)
+    requests = far(
+        """
+        from unittest import mock
+        from pyobjstore.remote import _client
+        refs, lost, large = receive(m)
+        twin, local = pyobjstore.Ref.from_token(refs[0].token), put("here")
+        with mock.patch.object(_client, "connected", wraps=_client.connected) as connected:
+            *values, again, here = get([*refs, twin, local])
+        expected = [*(data(80, seed) for seed in range(300)), *(data(200_000, seed) for seed in range(20))]
+        assert all(map(np.array_equal, [*values, again], [*expected, expected[0]])) and here == "here"
+        del refs, values
+        assert np.array_equal(twin.get(), again), "each Ref has a hold of its own"
+        assert "gone from the machine" in failure(get, [large, lost]) and not large.is_remote
+        connected.call_count
+        """,
+        m=message,
+    )
+    assert requests <= 8 and cable.carried < 1.1 * (20 * 200_000 + 3 * MIB)
+    eventually(lambda: origin.objects() == 0)
+
+
 @pytest.mark.parametrize("screen", ["xterm", "dumb", "pipe"])
 def test_a_long_transfer_shows_a_bar_in_a_terminal_alone(origin, far, cable, screen):
     far(
