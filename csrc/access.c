@@ -177,7 +177,7 @@ pos_status store_enter(pos_store *store) {
 /* Takes over the gate, which it unlocks if it fails. */
 static bool try_enter_from_gate(pos_store *store) {
     const shared_header *header = store->header;
-    if (!store->session.process || store->deferred_count || !lock_try(store)) {
+    if (!store->session.process || store->deferred_count || store->must_relieve_tables || !lock_try(store)) {
         pthread_mutex_unlock(&store->gate);
         return false;
     }

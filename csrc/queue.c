@@ -10,7 +10,6 @@
  */
 #define SPIN_SECONDS 40e-6
 #define REST_MAX 63u
-#define PREFETCH_MAX (2 * KIB)
 #define PAUSES_PER_LOOK 16 /* each look takes the record's cache line from the other side */
 #define MAXSIZE_MAX (UINT32_MAX >> QUEUE_MAXSIZE_SHIFT) /* more than a store has objects */
 
@@ -170,13 +169,6 @@ pos_id pos_queue_get(pos_store *store, pos_id id, uint64_t *size) {
     return result;
 }
 
-/* Another core wrote it. This way it arrives while the caller works on the message before. */
-static void prefetch_oldest(pos_store *store, const shared_record *queue) {
-    const shared_record *next = RECORD(store, oldest_message(store, queue));
-    for (uint64_t done = 0; in_memory(next->place) && done < MIN(next->size, PREFETCH_MAX); done += 64)
-        __builtin_prefetch(BYTES_AT(store, next->place + done));
-}
-
 pos_status pos_try_queue_read(pos_store *store, pos_id id, void *buffer, uint64_t *size) {
     if (!store_try_enter(store)) return POS_SLOW;
     uint32_t slot = find_queue(store, id), message = slot ? oldest_message(store, RECORD(store, slot)) : 0;
@@ -187,7 +179,6 @@ pos_status pos_try_queue_read(pos_store *store, pos_id id, void *buffer, uint64_
     *size = RECORD(store, message)->size;
     memcpy(buffer, BYTES_AT(store, RECORD(store, message)->place), *size);
     queue_drop_oldest(store, slot);
-    prefetch_oldest(store, RECORD(store, slot));
     return (pos_status)store_leave_at_once(store, POS_OK);
 }
 
@@ -209,7 +200,8 @@ static bool spin(const shared_record *queue, uint32_t side, uint32_t maxsize) {
     }
 }
 
-/* A spin is in vain if the other side is slow, or is waiting for our CPU. Then this thread spins ever less. */
+/* A spin is in vain if the other side is slow, or is waiting for our CPU. Then this thread spins ever less.
+ */
 static void spin_if_it_helps(const shared_record *queue, uint32_t side, uint32_t maxsize) {
     static _Thread_local struct {
         unsigned waits, left; /* without a spin */

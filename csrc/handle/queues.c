@@ -43,7 +43,7 @@ static PyObject *queue_put(QueueBase *self, PyObject *const *args, Py_ssize_t co
         bool is_framed = frame_from_value(given[0], &frame) > 0;
         bool is_put =
             is_framed && !pos_try_queue_put_parts(queue->store, queue->id, frame.parts, frame.sizes, 3);
-        if (is_framed && !is_put && frame.copy) message = store_frame(queue, &frame);
+        if (is_framed && !is_put && frame.copy && given[2] == Py_None) message = store_frame(queue, &frame);
         Py_XDECREF(frame.copy);
         if (is_put) Py_RETURN_NONE;
         if (PyErr_Occurred()) return NULL;

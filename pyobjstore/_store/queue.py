@@ -88,10 +88,12 @@ class Queue(handle.QueueBase, Generic[T]):
 
     def _put(self, value: T, block: bool, timeout: float | None) -> None:
         # A caller that polls a full queue should not pay for a copy each time.
-        if _patience(block, timeout) == 0:
+        if (patience := _patience(block, timeout)) == 0:
             info = self._describe()
             if 0 < info.maxsize <= info.length and not info.is_shut_down:
                 raise queue.Full
+        elif patience:  # Store.put would wait for a stopped process without limit
+            binding.wait(lambda _: lib.pos_session(self._open().handle), patience)
         self._add(store_on(self._open()).put(value), block, timeout)
 
     def _add(self, message: Ref[T], block: bool, timeout: float | None) -> None:

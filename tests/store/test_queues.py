@@ -16,6 +16,7 @@ import time
 from collections import deque
 from concurrent.futures import ThreadPoolExecutor
 from fractions import Fraction
+from functools import partial
 from itertools import chain
 
 import numpy as np
@@ -25,7 +26,8 @@ import pyobjstore
 from pyobjstore import Queue, ShutDown
 from pyobjstore._system.binding import lib
 from tests.crash import payloads
-from tests.store.helpers import KIB, MIB, SIZES, ask, kill, pattern, spill_files
+from tests.crash.lock import die_in_lock, stopped_in_lock
+from tests.store.helpers import KIB, MIB, SIZES, ask, kill, pattern, spill_files, tmpfs, with_mounts
 from tests.support import eventually, run_script, start_script
 
 
@@ -339,6 +341,44 @@ def test_killed_sleepers_keep_nobody_waiting(store):
     del sleepers, sleeper
     q = answers = None
     eventually(lambda: is_empty(store))
+
+
+def test_timeouts_hold_behind_a_stopped_process_and_its_death_keeps_the_order(store):
+    q = Queue(store=store)
+    for value in range(300):
+        q.put(value)
+        if value % 3 == 0:
+            q.get()
+    with stopped_in_lock(store) as pid:
+        for call in [q.get, *(partial(q.put, value) for value in [b"", [1], Fraction(1), pattern(MIB)])]:
+            with pytest.raises(pyobjstore.WaitTimeoutError, match=str(pid)):
+                call(timeout=0.01)
+    assert q.get() == 100
+    die_in_lock(store)
+    q.shutdown()
+    assert list(q) == list(range(101, 300))
+
+
+def test_a_fork_on_a_full_file_system_neither_drops_nor_doubles_a_message(tmp_path):
+    (memory := tmp_path / "memory").mkdir()
+    run_script(
+        """
+        import contextlib, os, sys, pyobjstore
+        q = pyobjstore.Queue(store=pyobjstore.Store("full", spill_dir=sys.argv[1]))
+        for value in range(3):
+            q.put(value)
+        with contextlib.suppress(OSError), open(os.environ["PYOBJSTORE_DIR"] + "/filler", "wb", 0) as filler:
+            while True:
+                filler.write(bytes(4096))
+        q.qsize()  # does the chores, so that the next call may be a quick one
+        if not os.fork():
+            os._exit(0)
+        assert (q.get(), q.qsize()) == (0, 2)
+        """,
+        tmp_path,
+        env={"PYOBJSTORE_DIR": memory},
+        prefix=with_mounts(tmpfs(memory, "16m")),
+    )
 
 
 def test_under_gevent_a_wait_lets_other_greenlets_run():
