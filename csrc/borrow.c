@@ -36,6 +36,7 @@ static bool has_room_for_a_borrower(store_view *view) {
 }
 
 int pos_may_borrow(pos_store *store, const void *data, uint64_t size) {
+    if (!format_allows_borrowing(store)) return false;
     uint64_t page = store->label.page_size;
     const char *start = data, *end = start + size;
     const char *outer_start = (char *)ROUND_DOWN((uintptr_t)start, page),

@@ -314,7 +314,8 @@ static bool turn_into_allocation(store_view *draft, bool zeroed) {
 
 void *pos_allocate(pos_store *store, uint64_t size, int zeroed) {
     pos_view *draft;
-    if (size <= POS_SMALL_MAX || !view_may_map() || pos_create(store, size, ROOM_IF_FREE, NULL, 0, &draft))
+    if (size <= POS_SMALL_MAX || !format_allows_borrowing(store) || !view_may_map() ||
+        pos_create(store, size, ROOM_IF_FREE, NULL, 0, &draft))
         return NULL;
     if (turn_into_allocation((store_view *)draft, zeroed)) return draft->data;
     pos_view_close(draft);

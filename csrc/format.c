@@ -59,11 +59,10 @@ pos_status label_parse(const shared_label *label, uint64_t file_size, store_plan
         return fail(POS_BROKEN, "the file is not a pyobjstore store; remove it");
     if (file_size < sizeof *label)
         return fail(POS_BROKEN, "the file is truncated inside its header; remove it");
-    if (label->version != FORMAT_VERSION)
-        return fail(
-            POS_BROKEN,
-            "the store has format version %u and this pyobjstore reads version %d: upgrade pyobjstore",
-            label->version, FORMAT_VERSION);
+    if (!label->version || label->version > FORMAT_VERSION)
+        return fail(POS_BROKEN,
+                    "the store has format version %u and this pyobjstore reads up to %d: upgrade pyobjstore",
+                    label->version, FORMAT_VERSION);
     uint32_t slots = label->slot_limit;
     if (label->checksum != checksum_of(label) || label->page_size != os_page_size() ||
         slots < SLOT_LIMIT_MIN || slots > SLOT_MASK + 1 || slots & (slots - 1) ||

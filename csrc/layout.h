@@ -1,4 +1,4 @@
-/* The store file, format version 1. Everything here is shared between processes, so it holds
+/* The store file, format version 2. Everything here is shared between processes, so it holds
  * offsets and indexes, never pointers. Index 0 of a table means "none", and all-zero is a valid
  * empty store. README.md beside this file has the rules.
  *
@@ -30,7 +30,7 @@
 #endif
 
 #define FORMAT_MAGIC UINT64_C(0x74736a626f797089) /* "\x89pyobjst" */
-#define FORMAT_VERSION 1
+#define FORMAT_VERSION 2 /* version 1 is the same but for borrowing, which its first readers would undo */
 
 #define KIB UINT64_C(1024)
 #define MIB (1024 * KIB)
@@ -111,7 +111,7 @@ typedef struct {
     uint8_t pinned_again; /* since a spill began; means nothing at other times */
     /* derived */
     uint16_t holders, unused;
-    uint16_t pinners, borrowers; /* earlier releases read both as pins, and so leave the bytes alone */
+    uint16_t pinners, borrowers;
     uint32_t tickets, parents;
     uint32_t name, first_child, first_ticket;
     uint32_t previous, next;
@@ -241,7 +241,7 @@ typedef struct {
 
     shared_derived derived;
 
-    /* Earlier releases leave the rest zero, which is valid, and can share a store with this one. */
+    /* Earlier releases leave the rest zero, which is valid, and can share a store of version 1. */
     _Alignas(64) _Atomic uint64_t spill_site; /* see folder.c; also used outside the lock */
     _Atomic uint32_t has_outsiders;           /* one has used an object, so no object may leave memory */
     /* More hints. Waiters sleep on the last two, outside the lock. */

@@ -123,6 +123,7 @@ static inline pos_id make_id(uint64_t generation, uint32_t slot) {
 static inline pos_id id_of(pos_store *store, uint32_t slot) {
     return make_id(RECORD(store, slot)->generation, slot);
 }
+static inline bool format_allows_borrowing(const pos_store *store) { return store->label.version >= 2; }
 static inline bool in_memory(uint64_t place) { return place > PLACE_DISK; }
 
 /* Clocks of different time namespaces may disagree, so the past can seem to lie ahead. */

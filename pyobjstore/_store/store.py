@@ -6,6 +6,7 @@ itself. Other values come back here, to `_put_with_codecs`, and so does a get th
 
 from __future__ import annotations
 
+import contextlib
 import os
 import threading
 import time
@@ -181,7 +182,11 @@ class Store(handle.StoreBase):
                 raise WaitTimeoutError(f"gave up after {timeout:g} s: {binding.last_message()}")
             if ref._id:
                 ref.nbytes = size[0]
-                return ref
+                if ref._has_its_homes():
+                    return ref
+                with contextlib.suppress(ObjectNotFoundError):
+                    self.delete(ref)
+                return self.get_or_put(name, load, version, timeout=timeout)
             if earlier := _stored_before_0_2(connection, encoded, version):
                 return earlier
             _loading.add(loader)

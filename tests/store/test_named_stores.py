@@ -168,7 +168,7 @@ def overwrite(path, offset, data):
         (lambda path: os.truncate(path, 100), "truncated"),
         (lambda path: os.truncate(path, MIB), "truncated"),
         (lambda path: path.write_text("a shopping list\n" * 1000), "not a pyobjstore store"),
-        (lambda path: overwrite(path, 8, b"\2"), "format version 2.*upgrade"),
+        (lambda path: overwrite(path, 8, b"\3"), "format version 3.*upgrade"),
         (lambda path: overwrite(path, 17, b"\7"), "damaged"),
         (lambda path: overwrite(path, 1216, b"\xff" * 200), "damaged"),
         (lambda path: path.chmod(0o644), "yours alone"),
