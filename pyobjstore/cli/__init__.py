@@ -66,7 +66,7 @@ def _parse(arguments: Sequence[str]) -> argparse.Namespace:
         "--max-size", metavar="SIZE", help="prune the least recently used down to, say, 1GiB too"
     )
 
-    trials = command("trials", "_trials.run", "show the results of a finished or running experiment")
+    trials = command("trials", "_trials.run", "show the results of an experiment, or steer a running one")
     trials.add_argument(
         "directory",
         nargs="?",
@@ -76,6 +76,14 @@ def _parse(arguments: Sequence[str]) -> argparse.Namespace:
     trials.add_argument("--mode", choices=["min", "max"], help="which end of the metric is best")
     trials.add_argument("--plot", metavar="FILE", help="draw the metric curves to a .png, .svg or .pdf file")
     trials.add_argument("-a", "--all", action="store_true", help="show every trial, not only the first")
+    trials.add_argument("--stop", type=int, action="append", default=[], metavar="N", help="stop trial N")
+    trials.add_argument(
+        "--add",
+        action="append",
+        default=[],
+        metavar="CONFIG",
+        help="""run one more trial, such as '{"rate": 0.1}'""",
+    )
 
     bench = command("bench", "_bench.run", "measure put and get on this machine, beside pickle")
     bench.add_argument("--size", default="256MiB", help="of the large array (default: %(default)s)")

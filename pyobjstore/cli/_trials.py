@@ -3,15 +3,18 @@
 from __future__ import annotations
 
 import contextlib
+import json
 import os
 from argparse import Namespace
+from collections import Counter
 from collections.abc import Iterator
 from typing import Any
 
-from pyobjstore import InvalidArgumentError, trials
+from pyobjstore import Error, InvalidArgumentError, trials
 from pyobjstore._system.text import printable, shorten
 from pyobjstore.cli._output import ROWS_SHOWN, Answer, counted, left_out, table
 from pyobjstore.cli._plot import plot_curves
+from pyobjstore.trials._folder import requests
 
 _CELL_WIDTH = 40
 _ERROR_WIDTH = 100
@@ -19,6 +22,8 @@ _ERROR_WIDTH = 100
 
 def run(options: Namespace) -> Answer:
     results = _load(options.directory)
+    if options.stop or options.add:
+        return _steer(results, options)
     metric = options.metric or results.metric
     mode = options.mode or (results.mode if metric == results.metric else None)
     if mode and not metric:
@@ -52,6 +57,47 @@ def run(options: Namespace) -> Answer:
         "trials": [_as_data(trial) for trial in results] if options.json else [],
     }
     return Answer(data, lines())
+
+
+def _steer(results: trials.Results, options: Namespace) -> Answer:
+    if options.metric or options.mode or options.plot or options.all:
+        raise InvalidArgumentError(
+            "--stop and --add show no results, so they take no --metric, --mode, --plot or --all"
+        )
+    configs = [_parse_config(text) for text in options.add]
+    folder = str(results.directory)
+    done: dict[str, list[int]] = {"added": [], "stopped": []}
+
+    def lines() -> list[str]:
+        return [f"{verb.capitalize()} trial {number} in {folder}" for verb in done for number in done[verb]]
+
+    try:
+        # Additions go first, since the run ends with its last trial.
+        for config in configs:
+            done["added"].append(requests.ask(folder, {"add": config}))
+        for number in dict.fromkeys(options.stop):
+            done["stopped"].append(requests.ask(folder, {"stop": number}))
+    except Error as error:
+        raise InvalidArgumentError(". ".join([*lines(), str(error)])) from None
+    return Answer({"directory": results.directory, **done}, lines())
+
+
+def _parse_config(text: str) -> dict[str, Any]:
+    def without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+        if repeated := [key for key, count in Counter(key for key, _ in pairs).items() if count > 1]:
+            raise ValueError(f"it names {repeated[0]!r} twice")
+        return dict(pairs)
+
+    try:
+        config = json.loads(os.fsencode(text), object_pairs_hook=without_repeats)
+        if not isinstance(config, dict):
+            raise ValueError("it is not in braces")
+    except (ValueError, RecursionError) as error:
+        raise InvalidArgumentError(
+            """--add takes a JSON object, quoted for the shell, such as '{"rate": 0.1, "bias": true}'. """
+            f"{shorten(text, _ERROR_WIDTH)} is not one: {error}"
+        ) from None
+    return config
 
 
 def _load(directory: str | None) -> trials.Results:

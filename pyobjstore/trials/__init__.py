@@ -3,7 +3,7 @@
                in the process that calls run()                            in each worker
     _searches.py                                         _messages.py
     _optuna.py      --> _driver/ <--> _engines/  <-------------------->  _worker/ --> the trainable
-    _population.py         |          local or Ray                          ^              |
+    _population.py         |          local, Ray or inline                  ^              |
                            v                                                '-- _session.py: report()
                         _folder/: records, checkpoints, mirror
                            |
@@ -12,6 +12,9 @@
 
 Start with _run.py, which checks its _arguments.py and puts these parts together. _configs.py packs configs
 for workers and the disk, with the help of _aliases.py, and _values.py turns metrics into JSON data.
+_files.py makes a folder a checkpoint, _matching.py finds a resumed run's configs in the records, and
+_rerun.py catches a trial that runs the script again. _optimize.py, lightning.py and transformers.py are
+built on run() and report().
 
 Users' stored pickles name the modules that define the public names, and _configs.py: these never move.
 """
@@ -30,6 +33,8 @@ from pyobjstore.trials._folder.layout import DEFAULT_PARENT
 from pyobjstore.trials._session import CurrentTrial, current, last_checkpoint, report
 
 if TYPE_CHECKING:
+    from pyobjstore.trials._files import Files
+    from pyobjstore.trials._optimize import optimize
     from pyobjstore.trials._optuna import OptunaSearch
     from pyobjstore.trials._population import Population
     from pyobjstore.trials._reading import load
@@ -39,12 +44,14 @@ if TYPE_CHECKING:
 
 # Imported on first use, so that workers start without the driver's half.
 _LAZY = {
+    "Files": "_files",
     "OptunaSearch": "_optuna",
     "Population": "_population",
     "Record": "_trial",
     "Results": "_results",
     "Trial": "_trial",
     "load": "_reading",
+    "optimize": "_optimize",
     "run": "_run",
 }
 
@@ -54,6 +61,7 @@ __all__ = [
     "ExperimentError",
     "ExperimentExistsError",
     "ExperimentNotFoundError",
+    "Files",
     "NoBestTrialError",
     "OptunaSearch",
     "Population",
@@ -64,6 +72,7 @@ __all__ = [
     "current",
     "last_checkpoint",
     "load",
+    "optimize",
     "report",
     "run",
 ]

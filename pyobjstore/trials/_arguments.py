@@ -14,20 +14,6 @@ from pyobjstore import InvalidArgumentError, SharedFunction
 from pyobjstore.trials._values import plain
 
 
-def count(value: Any, name: str, minimum: int) -> int:
-    if not isinstance(value, numbers.Integral) or int(value) < minimum:
-        raise InvalidArgumentError(f"{name} must be a whole number, {minimum} or more, not {value!r}.")
-    return int(value)
-
-
-def seconds(value: Any, name: str) -> float:
-    if hasattr(value, "total_seconds"):
-        value = value.total_seconds()
-    if not isinstance(value, numbers.Real) or not 0 < float(value) <= math.inf:
-        raise InvalidArgumentError(f"{name} must be a number of seconds above zero, not {value!r}.")
-    return min(float(value), 1e9)
-
-
 def named_values(values: Any, name: str) -> dict[str, Any]:
     if values is None:
         return {}
@@ -66,6 +52,24 @@ def check_trainable(trainable: Any, params: dict[str, Any]) -> None:
         _check_call(trainable, "the trainable", 1, params)
 
 
+def check_objective(objective: Any, params: dict[str, Any]) -> None:
+    if not callable(objective) or inspect.iscoroutinefunction(objective):
+        raise InvalidArgumentError(f"The objective must be a function of a trial, not {objective!r:.80}.")
+    _check_call(objective, "the objective", 1, params, first="trial")
+
+
+def check_callback(callback: Any, name: str, arguments: list[str]) -> None:
+    if callback is None:
+        return
+    try:
+        with contextlib.suppress(ValueError):  # built-ins have no signature
+            inspect.signature(callback).bind(*arguments)
+    except TypeError:
+        raise InvalidArgumentError(
+            f"{name} must be a function of ({', '.join(arguments)}), not {callback!r:.80}."
+        ) from None
+
+
 def _check_class(trainable: Any, params: dict[str, Any]) -> None:
     for needed, given in (("step", None), ("load", "save"), ("save", "load")):
         if not hasattr(trainable, needed) and (given is None or hasattr(trainable, given)):
@@ -79,7 +83,9 @@ def _check_class(trainable: Any, params: dict[str, Any]) -> None:
     _check_call(trainable.setup, f"{trainable.__name__}.setup", 2, params)
 
 
-def _check_call(function: Any, name: str, positional: int, params: dict[str, Any]) -> None:
+def _check_call(
+    function: Any, name: str, positional: int, params: dict[str, Any], first: str = "config"
+) -> None:
     signature = None
     with contextlib.suppress(ValueError, TypeError):  # built-ins have none
         signature = inspect.signature(function, follow_wrapped=False)
@@ -87,5 +93,5 @@ def _check_call(function: Any, name: str, positional: int, params: dict[str, Any
         if signature is not None:
             signature.bind(*[None] * positional, **params)
     except TypeError as error:
-        call = ", ".join(["config"] * bool(positional) + [f"{key}=..." for key in params])
+        call = ", ".join([first] * bool(positional) + [f"{key}=..." for key in params])
         raise InvalidArgumentError(f"Cannot call {name} with ({call}): {error}. Check params.") from None

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import base64
 import io
+import os
 import pickle
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -11,7 +13,7 @@ import pyobjstore
 from pyobjstore import InvalidArgumentError, Ref
 from pyobjstore._codecs import script
 from pyobjstore.trials._aliases import SHORT, is_branch, is_link, keep_aliases
-from pyobjstore.trials._values import ATOMS, INT_LIMIT
+from pyobjstore.trials._values import ATOMS, INT_LIMIT, plain
 
 _LARGE_BYTES = 16 * 1024
 _REMEMBERED = 64
@@ -42,6 +44,11 @@ def snapshot(value: Any) -> Any:
     if type(value) is dict:
         return {key: snapshot(item) for key, item in value.items()}
     return [snapshot(item) for item in value] if type(value) is list else value
+
+
+def summary_of(config: dict[str, Any]) -> dict[str, Any]:
+    """The config as JSON data, with large values only described."""
+    return {str(plain(key)): plain(value, brief=True) for key, value in config.items()}
 
 
 def as_config(config: object, source: str) -> dict[str, Any]:
@@ -148,3 +155,14 @@ class SavedConfig(NamedTuple):
             if path not in cache:
                 cache[path] = pyobjstore.load(path)
         return PackedConfig(self.data, [cache[path] for path in self.paths])
+
+
+def recorded_config(event: dict[str, Any], objects_folder: str) -> dict[str, Any] | SavedConfig:
+    if event.get("pickle") is None:
+        return dict(event["config"])
+    paths = [f"{objects_folder}/{os.path.basename(name)}" for name in event["objects"]]
+    return SavedConfig(base64.b64decode(event["pickle"]), paths)
+
+
+def as_value(config: dict[str, Any] | SavedConfig) -> dict[str, Any]:
+    return unpack(*config.load({})[:2]) if isinstance(config, SavedConfig) else config

@@ -5,7 +5,9 @@ Ready                      -->
                            <--  Start                one for each attempt at a trial
 Begun, Loaded              -->
 Report, Output, ...        -->
-                           <--  Verdict              only after a Report that `waits`
+                           <--  Verdict              after a Report that `waits`, or at any time to stop
+Question                   -->
+                           <--  Answer
 Ended                      -->                       the worker is idle again
 """
 
@@ -21,6 +23,9 @@ class Channel(Protocol):
 
     def send(self, message: Any) -> None:
         """Should not wait for the driver to read it, unless many are unread."""
+
+    def poll(self, timeout: float = 0) -> bool:
+        """Whether receive() would not wait."""
 
     def receive(self) -> Any:
         """Waits for the next message. Raises EOFError once the worker is dismissed."""
@@ -41,6 +46,7 @@ class Start(NamedTuple):
     step: int  # how many reports led up to that checkpoint
     seconds: float  # for which it has run so far
     directory: str | None  # the trial's folder, if the worker can reach it
+    ranks: int
 
 
 class Begun(NamedTuple):
@@ -57,10 +63,24 @@ class Report(NamedTuple):
     waits: bool  # true with every checkpoint
     last: bool  # the trial ends here whatever the verdict
     seconds: float  # by the worker's clock, which a busy driver does not disturb
+    serial: int = 0  # counts the attempt's reports, so that a verdict can say which it is for
 
 
 class Verdict(NamedTuple):
     stop: bool
+    serial: int = 0
+
+
+class Question(NamedTuple):
+    """For the run's search, such as a suggestion of Optuna's. No engine needs to understand it."""
+
+    frame: bytes
+    refs: list[Ref[Any]]
+
+
+class Answer(NamedTuple):
+    frame: bytes
+    refs: list[Ref[Any]]
 
 
 class Output(NamedTuple):
@@ -72,6 +92,10 @@ class Ended(NamedTuple):
     error: str | None  # a traceback
     seconds: float
     result: dict[str, Any] | None = None  # a function's last report, which saves a message
+    obeyed: bool = False  # a verdict ended it, rather than its own course
+    unwound: bool = False  # it was cut off in mid-code, so its process may hold what it had open
+    pruned: bool = False  # it raised Optuna's TrialPruned
+    warning: str | None = None
 
 
 class Recipe(NamedTuple):
@@ -81,6 +105,6 @@ class Recipe(NamedTuple):
     metric: str | None
     stop: dict[str, float]
     time_limit: float | None
-    judged: bool  # every report waits for a verdict
+    judged: bool  # every report that has the metric waits for a verdict
     checkpoint_every: int
     interval: int  # of a Population, else 0

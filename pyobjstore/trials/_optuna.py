@@ -1,20 +1,30 @@
-"""Optuna's samplers and pruners, driven by ask and tell. Optuna is imported only when one is used."""
+"""Optuna's samplers and pruners, driven by ask and tell. Optuna is imported only when one is used.
+
+All use of Optuna's private names is here.
+"""
 
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterable, Mapping
+import copy
+import time
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import pyobjstore
 from pyobjstore import InvalidArgumentError
-from pyobjstore.trials import _arguments
+from pyobjstore._system import checks
+from pyobjstore.errors import ExperimentError
 from pyobjstore.trials._configs import as_config
-from pyobjstore.trials._searches import Goal, Proposal, Search
-from pyobjstore.trials._trial import FINISHED, Trial
-from pyobjstore.trials._values import cost, number_at, plain
+from pyobjstore.trials._folder import layout
+from pyobjstore.trials._messages import Answer, Question
+from pyobjstore.trials._searches import Proposal, Search, count_proposed
+from pyobjstore.trials._trial import FINISHED, Trial, with_metric
+from pyobjstore.trials._values import Goal, cost, number_at, plain
 
 _LINK = "pyobjstore_trial"  # a user attribute of Optuna's trial: "experiment id/trial number"
+_HOPELESS_TRIALS = 20  # a search with no end gives up if its first so many all fail
 _EXTREME = 1e300  # infinity would turn a pruner's percentiles into NaN
 
 
@@ -31,20 +41,25 @@ class OptunaSearch:
     n: int
 
     def __post_init__(self) -> None:
-        if not hasattr(self.study, "ask"):
-            raise InvalidArgumentError(f"study must come from optuna.create_study(), not be {self.study!r}.")
+        check_study(self.study)
         if not (isinstance(self.space, Mapping) or callable(self.space)):
             raise InvalidArgumentError("space must be a dict of distributions, or a function of a trial.")
-        _arguments.count(self.n, "n", 0)
+        checks.whole_number(self.n, "n", 0)
 
 
 class _StudyDriver(Search):
     """Keeps a study in step with the trials."""
 
-    def __init__(self, configs: Iterable[Mapping[str, Any]], study: Any, goal: Goal) -> None:
+    def __init__(
+        self, configs: Iterable[Mapping[str, Any]], study: Any, pruner: Any, goal: Goal | None
+    ) -> None:
         import optuna
 
         super().__init__(configs)
+        self._own_pruner = study.pruner
+        if pruner is not None:
+            _check_pruner(pruner)
+            study.pruner = pruner
         self._optuna = optuna
         self._study = study
         self._goal = goal
@@ -53,15 +68,23 @@ class _StudyDriver(Search):
         self._reported: dict[int, int] = {}  # the last step
         self._earlier: dict[str, Any] = {}  # by link: what the study knew of this experiment before this run
         self._is_over = False
+        self._proposed = 0
         self.judges = not isinstance(study.pruner, optuna.pruners.NopPruner)
 
     def resume(self, experiment_id: str, recorded: list[Trial]) -> None:
         super().resume(experiment_id, recorded)
         self._experiment = experiment_id
+        self._proposed = count_proposed(recorded)
         known = self._linked_trials()
         for trial in recorded:
             if self._link(trial.number) not in known:  # the study was in memory
-                self._study.add_trial(self._rebuild(trial))
+                try:
+                    self._study.add_trial(self._rebuild(trial))
+                except (AttributeError, LookupError, TypeError, ValueError) as error:
+                    raise ExperimentError(
+                        f"The 'search' of trial {trial.number} is damaged ({error!r}). Repair it in "
+                        f"{trial.directory.parents[1] / layout.EVENTS}."
+                    ) from None
         self._earlier = self._linked_trials()
         for trial in recorded:
             frozen = self._earlier[self._link(trial.number)]
@@ -73,8 +96,8 @@ class _StudyDriver(Search):
         if recorded:
             self._study.sampler.reseed_rng()  # a seeded sampler would repeat its first proposals
 
-    def should_prune(self, trial: Trial, step: int, metrics: dict[str, Any]) -> bool:
-        asked, index = self._asked.get(trial.number), step - 1
+    def should_prune(self, trial: Trial, index: int, metrics: dict[str, Any]) -> bool:
+        asked = self._asked.get(trial.number)
         if asked is None:  # the study heard of its end, but the run was cut off before recording that
             return bool(self._earlier[self._link(trial.number)].state.name == "PRUNED")
         if index <= self._reported.get(trial.number, -1):  # a retry repeats steps
@@ -87,23 +110,36 @@ class _StudyDriver(Search):
         asked = self._asked.pop(trial.number, None)
         if asked is None:
             return
-        if (
-            self.judges
-            and trial.records
-            and trial.records[-1].step - 1 > self._reported.get(trial.number, -1)
-        ):
-            asked.report(self._value(trial.metrics), trial.records[-1].step - 1)
-        self._reported.pop(trial.number, None)
-        states = self._optuna.trial.TrialState
-        usable = trial.status == "done" and cost(trial.metrics, *self._goal) is not None
-        state = states.COMPLETE if usable else states.PRUNED if trial.status == "pruned" else states.FAIL
+        reported = self._reported.pop(trial.number, -1)
+        values = self._intermediate_values(trial)
+        if len(values) - 1 > reported:  # its last report waited for no verdict
+            asked.report(values[-1], len(values) - 1)
+        state, result = self._outcome(trial)
         try:
-            value = number_at(trial.metrics, self._goal.metric) if usable else None
-            self._study.tell(asked, value, state=state, skip_if_finished=True)
+            self._study.tell(asked, result, state=state, skip_if_finished=True)
         except RuntimeError as error:
             if "Study.stop" not in str(error):  # how an exhausted sampler ends a study under ask and tell
                 raise
             self._is_over = True
+
+    def close(self) -> None:
+        self._study.pruner = self._own_pruner
+
+    def _outcome(self, trial: Trial) -> tuple[Any, Any]:
+        """The state and the value to tell."""
+        assert self._goal is not None
+        states = self._optuna.trial.TrialState
+        if trial.status == "done" and cost(trial.metrics, *self._goal) is not None:
+            return states.COMPLETE, number_at(trial.metrics, self._goal.metric)
+        return states.PRUNED if trial.status == "pruned" else states.FAIL, None
+
+    def _enqueue(self, config: dict[str, Any]) -> None:
+        """Makes the next trial that is asked for have these parameters."""
+        if self._study.get_trials(deepcopy=False, states=[self._optuna.trial.TrialState.WAITING]):
+            raise InvalidArgumentError(
+                "The study still has enqueued trials. Add this one once they have started."
+            )
+        self._study.enqueue_trial(config)
 
     def _ask(self, number: int) -> Any:
         unrecorded = self._earlier.get(self._link(number))
@@ -123,45 +159,64 @@ class _StudyDriver(Search):
 
     def _value(self, metrics: dict[str, Any]) -> float:
         """For a pruner, which takes NaN for the worst itself."""
+        assert self._goal is not None
         value = number_at(metrics, self._goal.metric)
-        if value is None:
-            return _EXTREME if self._goal.mode == "min" else -_EXTREME
+        assert value is not None
         return _EXTREME if value > _EXTREME else -_EXTREME if value < -_EXTREME else value
 
+    def _intermediate_values(self, trial: Trial) -> list[float]:
+        if not (self.judges and self._goal):
+            return []
+        return [self._value(record.metrics) for record in with_metric(trial.records, self._goal.metric)]
+
     def _rebuild(self, trial: Trial) -> Any:
-        state = trial._config_events[0].get("search", {})
+        state: Any = next(
+            (event["search"] for event in trial._config_events[::-1] if event.get("search")), {}
+        )
         distributions = {
             name: self._optuna.distributions.json_to_distribution(text)
             for name, text in state.get("distributions", {}).items()
         }
-        steps = (
-            {record.step - 1: self._value(record.metrics) for record in trial.records} if self.judges else {}
-        )
+        steps = dict(state.get("intermediate_values") or enumerate(self._intermediate_values(trial)))
         return self._optuna.trial.create_trial(
             state=self._optuna.trial.TrialState.RUNNING,
             params={name: one.to_external_repr(state["params"][name]) for name, one in distributions.items()},
             distributions=distributions,
-            user_attrs={_LINK: self._link(trial.number)},
+            user_attrs={**state.get("user_attrs", {}), _LINK: self._link(trial.number)},
             system_attrs=state.get("system_attrs"),
             intermediate_values=steps,
         )
+
+    def _state_of(self, asked: Any) -> dict[str, Any]:
+        """What a study that was in memory needs to have this trial again."""
+        distributions, params = {}, {}
+        for name, value in asked.params.items():
+            distribution = asked.distributions[name]
+            with contextlib.suppress(TypeError):  # choices that are not JSON data
+                distributions[name] = self._optuna.distributions.distribution_to_json(distribution)
+                params[name] = distribution.to_internal_repr(value)
+        # Samplers keep their own notes there, such as which point of a grid this is.
+        notes = self._study._storage.get_trial_system_attrs(asked._trial_id)
+        return {"distributions": distributions, "params": plain(params), "system_attrs": plain(notes)}
 
 
 class PrunedSearch(_StudyDriver):
     """Plain configs, with a private study that serves only the pruner."""
 
-    def __init__(self, configs: Iterable[Mapping[str, Any]], pruner: Any, goal: Goal) -> None:
-        _check_pruner(pruner)
+    def __init__(
+        self, configs: Iterable[Mapping[str, Any]], pruner: Any, goal: Goal, *, has_fixed_size: bool
+    ) -> None:
         import optuna
 
         verbosity = optuna.logging.get_verbosity()
         optuna.logging.set_verbosity(optuna.logging.WARNING)
         try:
             sampler = optuna.samplers.RandomSampler()
-            study = optuna.create_study(direction=f"{goal.mode}imize", sampler=sampler, pruner=pruner)
+            study = optuna.create_study(direction=f"{goal.mode}imize", sampler=sampler)
         finally:
             optuna.logging.set_verbosity(verbosity)
-        super().__init__(configs, study, goal)
+        super().__init__(configs, study, pruner, goal)
+        self._has_fixed_size = has_fixed_size
 
     def propose(self, number: int) -> Proposal | None:
         proposal = super().propose(number)
@@ -169,27 +224,38 @@ class PrunedSearch(_StudyDriver):
             self._ask(number)
         return proposal
 
+    def adopt(self, number: int, config: dict[str, Any]) -> Proposal:
+        self._ask(number)
+        return Proposal(config)
+
 
 class StudySearch(_StudyDriver):
     def __init__(self, search: OptunaSearch, pruner: Any, goal: Goal) -> None:
         study = search.study
         if len(study.directions) != 1:
-            raise InvalidArgumentError("The study has several objectives, but trials optimise one metric.")
+            raise InvalidArgumentError(
+                "The study has several objectives, but OptunaSearch has one. Use trials.optimize."
+            )
         if study.direction.name.lower() != f"{goal.mode}imize":
             raise InvalidArgumentError(
                 f"mode is {goal.mode!r}, but the study's direction is {study.direction.name.lower()!r}. "
                 "Make them agree."
             )
         self._search = search
-        self._own_pruner = study.pruner
-        if pruner is not None:
-            _check_pruner(pruner)
-            study.pruner = pruner
-        super().__init__((), study, goal)
+        super().__init__((), study, pruner, goal)
 
     def propose(self, number: int) -> Proposal | None:
-        if number >= self._search.n or self._is_over:
+        if self._proposed >= self._search.n or self._is_over:
             return None
+        self._proposed += 1
+        return self._propose(number)
+
+    def adopt(self, number: int, config: dict[str, Any]) -> Proposal:
+        self._enqueue(config)
+        proposal = self._propose(number)
+        return proposal._replace(config=proposal.config | config)
+
+    def _propose(self, number: int) -> Proposal:
         asked = self._ask(number)
         try:
             config = self._sample(asked)
@@ -210,20 +276,106 @@ class StudySearch(_StudyDriver):
         config = space(asked)
         return as_config(asked.params if config is None else config, "the space function")
 
-    def close(self) -> None:
-        self._study.pruner = self._own_pruner
 
-    def _state_of(self, asked: Any) -> dict[str, Any]:
-        """What a study that was in memory needs to have this trial again."""
-        distributions, params = {}, {}
-        for name, value in asked.params.items():
-            distribution = asked.distributions[name]
-            with contextlib.suppress(TypeError):  # choices that are not JSON data
-                distributions[name] = self._optuna.distributions.distribution_to_json(distribution)
-                params[name] = distribution.to_internal_repr(value)
-        # Samplers keep their own notes there, such as which point of a grid this is.
-        notes = self._study._storage.get_trial_system_attrs(asked._trial_id)
-        return {"distributions": distributions, "params": plain(params), "system_attrs": plain(notes)}
+@dataclass(frozen=True)
+class Objectives:
+    """What optimize() gives run() in place of configs."""
+
+    study: Any
+    names: list[str]  # of the objective's values, as metrics
+    n: int | None
+    deadline: float | None  # after which no trial starts, on the monotonic clock
+    callbacks: Sequence[Callable[[Any, Any], object]]
+
+
+class ObjectiveSearch(_StudyDriver):
+    """A trial starts with no config. Its objective asks for values as it goes (_worker/objective.py)."""
+
+    def __init__(self, objectives: Objectives, pruner: Any) -> None:
+        super().__init__((), objectives.study, pruner, None)
+        self.judges = False
+        self._objectives = objectives
+        self._callbacks: Sequence[Callable[[Any, Any], object]] = ()
+        self._changed: set[int] = set()
+        self._failures: int | None = 0  # None once a trial has not failed
+        # As study.optimize does, so that samplers, callbacks and objectives may call study.stop().
+        self._study._stop_flag = False
+        self._study._thread_local.in_optimize_loop = True
+
+    def resume(self, experiment_id: str, recorded: list[Trial]) -> None:
+        super().resume(experiment_id, recorded)
+        self._callbacks, self._failures = self._objectives.callbacks, 0  # only now, as those trials are old
+
+    def propose(self, number: int) -> Proposal | None:
+        limit, deadline = self._objectives.n, self._objectives.deadline
+        is_over = (self._failures or 0) >= _HOPELESS_TRIALS if limit is None else self._proposed >= limit
+        if is_over or self._study._stop_flag or (deadline is not None and time.monotonic() >= deadline):
+            return None
+        self._proposed += 1
+        return Proposal({}, self._state_of(self._ask(number)))
+
+    def adopt(self, number: int, config: dict[str, Any]) -> Proposal:
+        self._enqueue(config)
+        return Proposal({}, self._state_of(self._ask(number)))
+
+    def answer(self, trial: Trial, question: Question) -> Answer:
+        try:
+            reply = pyobjstore.serialize(
+                self._reply(trial.number, *pyobjstore.deserialize(bytearray(question.frame), question.refs))
+            )
+        except Exception as error:
+            reply = pyobjstore.serialize(("error", error))
+        return Answer(reply.tobytes(), reply.refs)
+
+    def _reply(self, number: int, is_study: bool, name: str, arguments: Any) -> tuple[str, Any]:
+        asked = self._asked.get(number)
+        if asked is None:  # the study heard of its end, but the run was cut off before recording that
+            asked = self._earlier[self._link(number)]
+            if name == "should_prune":
+                return "value", asked.state.name == "PRUNED"
+        found = getattr(self._study if is_study else asked, name)
+        if arguments is None:
+            if name == "user_attrs":
+                found = {key: value for key, value in found.items() if key != _LINK}
+            return ("method", None) if callable(found) else ("value", found)
+        if name not in ("report", "should_prune"):
+            self._changed.add(number)
+        return "value", found(*arguments[0], **arguments[1])
+
+    def revise(self, trial: Trial, *, is_leaving: bool) -> Proposal | None:
+        asked = self._asked.get(trial.number)
+        if asked is None or not (is_leaving or trial.number in self._changed):
+            return None
+        self._changed.discard(trial.number)
+        steps = self._study._storage.get_trial(asked._trial_id).intermediate_values
+        more = {"user_attrs": plain(asked.user_attrs), "intermediate_values": list(steps.items())}
+        return Proposal(asked.params, self._state_of(asked) | more)
+
+    def finished(self, trial: Trial) -> None:
+        asked = self._asked.get(trial.number)
+        super().finished(trial)
+        self._failures = (
+            self._failures + 1 if trial.status == "failed" and self._failures is not None else None
+        )
+        if asked is not None:
+            for callback in self._callbacks:
+                callback(self._study, copy.deepcopy(self._study._storage.get_trial(asked._trial_id)))
+
+    def close(self) -> None:
+        super().close()
+        self._study._thread_local.in_optimize_loop = False
+
+    def _outcome(self, trial: Trial) -> tuple[Any, Any]:
+        states = self._optuna.trial.TrialState
+        result = trial._last_report()
+        if trial.status == "done" and all(name in result for name in self._objectives.names):
+            return states.COMPLETE, [result[name] for name in self._objectives.names]
+        return states.FAIL if trial.status == "failed" else states.PRUNED, None
+
+
+def check_study(study: Any) -> None:
+    if not hasattr(study, "ask"):
+        raise InvalidArgumentError(f"study must come from optuna.create_study(), not be {study!r}.")
 
 
 def _check_pruner(pruner: Any) -> None:

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from pyobjstore import InvalidArgumentError
-from pyobjstore.trials import _arguments
+from pyobjstore._system import checks
 from pyobjstore.trials._configs import ConfigPacker, as_config, snapshot, unpack
 from pyobjstore.trials._searches import iterate
 
@@ -40,9 +40,9 @@ class Population:
         seed: int | None = None,
     ) -> None:
         self.mutate = mutate
-        self.interval = _arguments.count(interval, "interval", 1)
+        self.interval = checks.whole_number(interval, "interval", 1)
         self.fraction = fraction
-        self.seed = None if seed is None else _arguments.count(seed, "seed", 0)
+        self.seed = None if seed is None else checks.whole_number(seed, "seed", 0)
         if not callable(mutate):
             raise InvalidArgumentError("mutate must be a function of a config and a random generator.")
         if not isinstance(fraction, int | float) or not 0 < fraction <= 0.5:

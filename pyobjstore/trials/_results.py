@@ -86,7 +86,7 @@ class Results(Sequence[Trial]):
     def best(
         self, scope: Literal["last", "all"] = "last", *, metric: str | None = None, mode: Mode | None = None
     ) -> Trial:
-        """The best trial by its last report, or by its best one. Never a failed trial, nor a NaN."""
+        """The best trial by its last value of the metric, or its best. Never a failed trial, nor a NaN."""
         ranking = self.top(1, scope, metric=metric, mode=mode)
         if not ranking:
             raise NoBestTrialError(self._why_no_best(metric or self.metric or ""))
@@ -111,7 +111,7 @@ class Results(Sequence[Trial]):
         ranked = []
         for trial in self:
             if trial.status != "failed":
-                reports = trial.history if scope == "all" else [trial.metrics]
+                reports = trial.history if scope == "all" else [trial._last_with(metric)]
                 costs = [
                     value for report in reports if (value := cost(report, metric, str(mode))) is not None
                 ]
@@ -134,10 +134,10 @@ class Results(Sequence[Trial]):
         survivors = [trial for trial in self if trial.status != "failed"]
         if self.failed and not survivors:
             return f"{message} The first error was:\n{self.failed[0].error}"
-        keys = {key for trial in survivors for key in flatten(trial.metrics)}
+        keys = {key for trial in survivors for report in trial.history for key in flatten(report)}
         if metric in keys:
-            return f"{message} It was NaN or not a number in every last report."
-        return f"{message} Their last reports have {describe_keys(keys)}. scope='all' looks at earlier ones."
+            return f"{message} Wherever it was reported last, it was NaN or not a number."
+        return f"{message} Their reports have {describe_keys(keys)}."
 
     def _overview(self) -> tuple[str, list[list[str]]]:
         shown = self.top(_SHOWN_TRIALS) if self.metric else []

@@ -7,6 +7,7 @@ import html
 import io
 import itertools
 import json
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -20,6 +21,7 @@ if TYPE_CHECKING:
 Row = dict[str, Any]
 TRIAL_COLUMNS = ("trial", "status", "attempts", "seconds", "error")
 _FORMULA_STARTS = ("=", "+", "-", "@", "\uff1d", "\uff0b", "\uff0d", "\uff20")  # and their full-width forms
+_SPARSE_COLUMNS = 100  # in a CSV file, of those that under a tenth of its rows fill
 _SHOWN_COLUMNS = 4  # of the config, and of the metrics
 
 
@@ -61,7 +63,24 @@ def _cell(value: Any) -> Any:
     return ("'" + text if is_formula else text).replace("\0", "\\x00")
 
 
+def _gather_rare(rows: Sequence[Row]) -> Sequence[Row]:
+    """If each report had a name of its own, a column for each would make rows x rows cells."""
+    counts = Counter(itertools.chain.from_iterable(rows))
+    rare = set([name for name, count in counts.items() if 10 * count < len(rows)][_SPARSE_COLUMNS:])
+    if not rare:
+        return rows
+    other = "other"
+    while other in counts:
+        other += "'"
+    return [
+        {name: value for name, value in row.items() if name not in rare}
+        | {other: {name: value for name, value in row.items() if name in rare} or None}
+        for row in rows
+    ]
+
+
 def to_csv(rows: Sequence[Row], first: Iterable[str] = ()) -> bytes:
+    rows = _gather_rare(rows)
     columns = _columns(rows, first)
     text = io.StringIO()
     # All text is quoted, so that a spreadsheet that splits at semicolons finds no formula inside it.

@@ -10,11 +10,12 @@ from typing import Any, NamedTuple
 import pyobjstore
 from pyobjstore._codecs import script
 from pyobjstore._system.text import printable
-from pyobjstore.trials._configs import PackedConfig, SavedConfig, unchanged, unpack
+from pyobjstore.errors import ExperimentError, NoBestTrialError
+from pyobjstore.trials._configs import PackedConfig, SavedConfig, as_value, unchanged, unpack
 from pyobjstore.trials._folder import layout
-from pyobjstore.trials._folder.checkpoints import latest_checkpoint
-from pyobjstore.trials._folder.jsonl import read_lines
-from pyobjstore.trials._values import flatten, pairs, show
+from pyobjstore.trials._folder.checkpoints import latest_checkpoint, load_checkpoint
+from pyobjstore.trials._folder.jsonl import field, read_lines
+from pyobjstore.trials._values import Goal, cost, flatten, number_at, pairs, show
 
 FINISHED = ("done", "failed", "pruned")
 
@@ -38,7 +39,12 @@ class Trial:
     described: unlike `config`, reading it never unpickles anything.
     """
 
-    def __init__(self, directory: str, number: int) -> None:
+    # Pickles of earlier versions lack these.
+    _goal: Goal | None = None
+    _unsaved_best: pyobjstore.Ref[Any] | None = None
+
+    def __init__(self, directory: str, number: int, goal: Goal | None) -> None:
+        self._goal = goal
         self.number = number
         self.status = "waiting"
         self.reason = ""
@@ -53,9 +59,9 @@ class Trial:
         self._config: dict[str, Any] | SavedConfig = {}
         self._as_given: PackedConfig | None = None  # if _config has objects that their owner can change
         self._records: list[Record] | None = None
-        self._metrics: dict[str, Any] | None = None
-        self._unsaved: pyobjstore.Ref[Any] | None = None
-        self._config_events: list[dict[str, Any]] = []  # as read: its creation, then each inheritance
+        self._metrics: dict[str, Any] | None = None  # its last report, known without reading the others
+        self._unsaved: pyobjstore.Ref[Any] | None = None  # its last checkpoint, until that is on disk
+        self._config_events: list[dict[str, Any]] = []  # as read: its creation, then each change
 
     @property
     def directory(self) -> Path:
@@ -64,8 +70,7 @@ class Trial:
     @property
     def config(self) -> dict[str, Any]:
         if isinstance(self._config, SavedConfig):
-            packed = self._config.load({})
-            return unpack(packed.data, packed.refs)
+            return as_value(self._config)
         if self._as_given is not None and not unchanged(self._config, self._as_given):
             return unpack(self._as_given.data, self._as_given.refs)
         return self._config
@@ -74,7 +79,7 @@ class Trial:
     def records(self) -> list[Record]:
         """Every report with its attempt, step and time."""
         if self._records is None:
-            self._records = read_lines(f"{self.folder}/{layout.REPORTS}", _parse_record)
+            self._records = self._read_records()
         return self._records
 
     @property
@@ -84,10 +89,29 @@ class Trial:
 
     @property
     def metrics(self) -> dict[str, Any]:
-        """The last report, or {} if there is none."""
-        if self._metrics is not None:
-            return self._metrics
-        return self.records[-1].metrics if self.records else {}
+        """Its result: the last report that has the run's metric, or else the last of all, or else {}."""
+        return (self._goal and self._last_with(self._goal.metric)) or self._last_report()
+
+    @property
+    def best_metrics(self) -> dict[str, Any]:
+        """The report with the best value of the run's metric, or {} if none has a value."""
+        goal = self._required_goal()
+        ranked = _ranked(standing(self.records), goal)
+        return ranked[0].metrics if ranked else {}
+
+    @property
+    def best_checkpoint(self) -> Any:
+        """A fresh copy of the checkpoint whose report has the best value of the run's metric, or None."""
+        self._required_goal()
+        ref = self._unsaved_best
+        while ref is None and (best := self._best_file()):
+            try:
+                ref = load_checkpoint(self.folder, best[1])
+            except ExperimentError:
+                if best == self._best_file():  # otherwise a running trial has just replaced it
+                    raise
+        with script.reading_records():
+            return None if ref is None else ref.get()
 
     @property
     def checkpoint(self) -> Any:
@@ -102,6 +126,40 @@ class Trial:
     def error_summary(self) -> str:
         """The line of `error` that names the exception."""
         return summarise(self.error) if self.error else ""
+
+    def _required_goal(self) -> Goal:
+        if self._goal is None:
+            raise NoBestTrialError("This experiment has no metric, so no report is the best: give run() one.")
+        return self._goal
+
+    def _last_report(self) -> dict[str, Any]:
+        if self._metrics is not None:
+            return self._metrics
+        return self.records[-1].metrics if self.records else {}
+
+    def _last_with(self, metric: str) -> dict[str, Any]:
+        if number_at(last := self._last_report(), metric) is not None:
+            return last
+        reports = (record.metrics for record in reversed(self.records))
+        return next((report for report in reports if number_at(report, metric) is not None), {})
+
+    def _read_records(self) -> list[Record]:
+        return read_lines(f"{self.folder}/{layout.REPORTS}", _parse_record)
+
+    def _best_file(self) -> tuple[float, layout.CheckpointFile] | None:
+        """The best of its checkpoints on disk, after that one's cost."""
+        files = {file.step: file for file in reversed(layout.checkpoint_files(self.folder))}
+        if self._goal is None or not files:
+            return None
+        records = self.records
+        if files.keys() - {record.step for record in records}:  # it has gone on since they were read
+            records = self._read_records()
+        # A copy of a donor's checkpoint came with no report of this trial.
+        inherited = {(event.get("checkpoint"), event.get("step")) for event in self._config_events}
+        records = [r for r in standing(records) if r.step in files and files[r.step] not in inherited]
+        for record in _ranked(records, self._goal):
+            return cost(record.metrics, *self._goal) or 0.0, files[record.step]
+        return None
 
     def __repr__(self) -> str:
         parts = [f"Trial {self.number} {self.status}", f"config={pairs(self.config_summary)}"]
@@ -130,5 +188,27 @@ def summarise(traceback: str) -> str:
     return next((line for line in body if line[:1].strip()), lines[-1].strip())
 
 
+def standing(records: list[Record]) -> list[Record]:
+    """One for each step. Where a retry has made a step again, its report takes the earlier one's place."""
+    return list({record.step: record for record in records}.values())
+
+
+def with_metric(records: list[Record], metric: str) -> list[Record]:
+    """The steps that a pruner sees."""
+    return [record for record in standing(records) if number_at(record.metrics, metric) is not None]
+
+
+def _ranked(records: list[Record], goal: Goal) -> list[Record]:
+    """Those with a usable metric, best first. A tie goes to the earlier one."""
+    costs = [(cost(record.metrics, *goal), index) for index, record in enumerate(records)]
+    return [records[index] for _, index in sorted(pair for pair in costs if pair[0] is not None)]
+
+
 def _parse_record(line: dict[str, Any]) -> Record:
-    return Record(line["attempt"], line["step"], line["time"], line.get("last", False), dict(line["metrics"]))
+    return Record(
+        field(line, "attempt", int),
+        field(line, "step", int),
+        field(line, "time", int | float),
+        field(line, "last", bool | None) or False,
+        field(line, "metrics", dict),
+    )

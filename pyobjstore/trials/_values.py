@@ -10,7 +10,7 @@ import math
 import numbers
 import os
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 from pyobjstore._system.text import printable, shorten
 
@@ -18,6 +18,11 @@ ATOMS = frozenset({type(None), bool, int, float, str})
 _BRIEF_ITEMS = 256
 INT_LIMIT = 10**4000  # Python refuses to write or read 4,300 decimal digits
 _BRIEF_CHARACTERS = 1000
+
+
+class Goal(NamedTuple):
+    metric: str
+    mode: str
 
 
 def plain(value: Any, *, brief: bool = False) -> Any:
@@ -110,6 +115,15 @@ def cost(metrics: Mapping[str, Any], metric: str, mode: str) -> float | None:
     if value is None or value != value:
         return None
     return value if mode == "min" else -value
+
+
+def bound_reached(metrics: Mapping[str, Any], bounds: Mapping[str, float]) -> str | None:
+    """The reason for which `stop=` ends a trial at this report, if it does."""
+    for key, bound in bounds.items():
+        value = number_at(metrics, key)
+        if value is not None and value >= bound:
+            return f"{key} reached {bound}"
+    return None
 
 
 def show(value: Any, width: int = 40) -> str:

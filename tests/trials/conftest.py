@@ -18,6 +18,14 @@ def engine(request):
     return request.param
 
 
+@pytest.fixture(params=[*ENGINES, "inline"])
+def run_anywhere(request, directory):
+    """For what holds in the driver's own process too."""
+    if request.param == "ray":
+        request.getfixturevalue("ray_engine")
+    return functools.partial(trials.run, engine=request.param, directory=directory)
+
+
 @pytest.fixture(autouse=True)
 def machine_without_gpus(tmp_path_factory, monkeypatch):
     """On a machine that has GPUs, every run would point out that they are not used."""

@@ -71,12 +71,12 @@ def test_the_studys_pruner_stops_bad_trials(run, optuna):
 
 @pytest.mark.parametrize(("mode", "sign"), [("min", 1), ("max", -1)])
 @pytest.mark.parametrize("kind", ["MedianPruner", "SuccessiveHalvingPruner"])
-def test_plain_configs_are_pruned_and_nan_or_missing_counts_as_the_worst(run, optuna, kind, mode, sign):
+def test_plain_configs_are_pruned_and_nan_counts_as_the_worst(run, optuna, kind, mode, sign):
     settings = {"n_startup_trials": 1} if kind == "MedianPruner" else {"min_resource": 1}
     configs = [{"level": level} for level in (2 * sign, math.nan, "missing", 9 * sign, sign)]
     pruner = getattr(optuna.pruners, kind)(**settings)
     results = run(flat, configs, pruner=pruner, metric="loss", mode=mode, max_concurrent=1)
-    assert statuses(results) == ["done", "pruned", "pruned", "pruned", "done"]
+    assert statuses(results) == ["done", "pruned", "done", "pruned", "done"]
 
 
 def test_an_infinite_metric_does_not_blind_the_pruner(run_here, optuna):
@@ -167,3 +167,20 @@ def test_a_trial_that_the_study_has_pruned_stays_pruned_if_its_end_was_not_recor
     events.write_bytes(events.read_bytes()[:-20])
     assert statuses(run_here(flat, search, resume=True, **MINIMISE)) == ["pruned"]
     assert states(study) == ["PRUNED"]
+
+
+def test_reports_without_the_metric_are_no_steps_for_the_pruner(run, optuna):
+    def train(config):
+        for epoch in range(1, 5):
+            for _ in range(config["x"] % 3):
+                trials.report({"training": 1})
+            trials.report({"loss": config["x"] / epoch})
+        trials.report({"closing": 1})
+
+    study = optuna.create_study(pruner=optuna.pruners.MedianPruner(n_startup_trials=1))
+    values = iter([2, 4, 1])
+    search = trials.OptunaSearch(study, lambda _: {"x": next(values)}, n=3)
+    results = run(train, search, metric="loss", mode="min", max_concurrent=1)
+    assert [trial.status for trial in results] == ["done", "pruned", "done"] and results.best().number == 2
+    assert study.trials[0].intermediate_values == {0: 2, 1: 1, 2: 2 / 3, 3: 0.5}
+    assert study.best_value == 0.25

@@ -1,13 +1,17 @@
 import json
 import math
 import os
+import random
 import signal
+import subprocess
+import time
 
 import numpy as np
 import pytest
 
 import pyobjstore
 from pyobjstore import trials
+from tests.support import start_script
 from tests.trials.helpers import column, die, echo, statuses
 
 MAXIMISE = {"metric": "height", "mode": "max"}
@@ -108,8 +112,9 @@ def test_an_interrupted_population_resumes_with_its_mutated_configs(run_here):
     check_the_climb(run_here(climb, population(), **options))
 
 
-def test_an_heir_whose_inherited_checkpoint_never_reached_the_disk_resumes_with_its_own_config(
-    run_here, directory, monkeypatch
+@pytest.mark.parametrize("is_donors_lost", [False, True])
+def test_an_heir_with_no_checkpoint_of_its_own_inherits_again_or_else_keeps_its_config(
+    run_here, directory, monkeypatch, is_donors_lost
 ):
     def train(config, driver):
         state = trials.last_checkpoint() or {"step": 0, "weights": np.zeros(config["width"])}
@@ -131,9 +136,15 @@ def test_an_heir_whose_inherited_checkpoint_never_reached_the_disk_resumes_with_
         disk.setattr(os, "replace", replace)
         run_here(train, members, **options)
     assert trials.load(directory)[0].donors == [(2, 1)]
-    for heir, _ in run_here(train, members, resume=True, **options), trials.load(directory):
-        assert (heir.status, heir.config, heir.donors) == ("done", {"width": 2, "pair": (0, 1)}, [])
-    assert json.loads((heir.directory / "config.json").read_text())["width"] == 2
+    expected = ({"width": 3}, [(2, 1)])
+    if is_donors_lost:
+        next(directory.glob("trials/000001/*-step-2.pos")).unlink()
+        expected = ({"width": 2, "pair": (0, 1)}, [])
+    resumed = run_here(train, members, resume=True, **options)
+    assert ("without its inheritance" in str(resumed.warnings)) == is_donors_lost
+    for heir, _ in resumed, trials.load(directory):
+        assert (heir.status, heir.config, heir.donors) == ("done", *expected)
+    assert json.loads((heir.directory / "config.json").read_text())["width"] == expected[0]["width"]
 
 
 def test_members_without_checkpoints_are_pointed_out(run_here):
@@ -162,3 +173,81 @@ def test_members_keep_their_own_values_from_a_generator_that_refills_one_array(r
     population = trials.Population(configs(), lambda config, rng: config, interval=2)
     results = run_here(lambda config: config["weights"][0], population, metric="loss", mode="min")
     assert [trial.metrics["loss"] for trial in results] == [0, 1, 2]
+
+
+# Runs a seeded population in a fork for each line "folder seconds signal", and says whether it finished.
+KILLED = """
+    import os, signal, sys, threading, time
+    from pyobjstore.trials import Population, last_checkpoint, report, run
+
+    def train(config):
+        step, loss = last_checkpoint() or (0, 10.0)
+        for step in range(step + 1, 14):
+            loss = (loss * config["rate"] + step) % 7
+            report({"loss": loss}, checkpoint=(step, loss) if step % config["every"] == 0 else None)
+
+    def configs():
+        return [{"rate": 1 + i / 7, "every": 1 + i % 3} for i in range(8)]
+
+    def mutate(config, rng):
+        return {**config, "rate": config["rate"] * rng.uniform(0.8, 1.2)}
+
+    for line in sys.stdin:
+        folder, seconds, number = line.split()
+        if not (pid := os.fork()):
+            timer = threading.Timer(float(seconds), os.kill, (os.getpid(), int(number)))
+            arm = lambda *_: timer.ident or timer.start()
+            run(train, Population(configs(), mutate, 2, seed=0), metric="loss", mode="min", directory=folder,
+                resume=True, progress=False, on_report=arm, max_concurrent=3, total={"cpu": 3})
+            os._exit(0)
+        print(os.waitpid(pid, 0)[1], flush=True)
+"""
+
+
+def test_a_population_that_is_killed_at_random_instants_ends_as_an_uninterrupted_one(tmp_path):
+    def finishes(name, seconds, number):
+        print(tmp_path / name, seconds, int(number), file=process.stdin, flush=True)
+        status = os.waitstatus_to_exitcode(int(process.stdout.readline()))
+        assert status in (0, -number, 128 + number)
+        return status == 0
+
+    def outcome(name):
+        return [
+            (trial.status, trial.config, trial.donors, trial.metrics, trial.checkpoint, trial.best_checkpoint)
+            for trial in trials.load(tmp_path / name)
+        ]
+
+    rng, kills = random.Random(0), 0
+    with start_script(KILLED, stderr=subprocess.DEVNULL) as process:
+        began = time.monotonic()
+        assert finishes("straight", 600, signal.SIGKILL)
+        span = (time.monotonic() - began) / 5
+        assert sum(len(donors) for _, _, donors, *_ in outcome("straight")) > 4
+        while kills < int(os.environ.get("POPULATION_KILLS", 12)):
+            name = f"after-{kills}"
+            while not finishes(
+                name, rng.uniform(0, span), rng.choice([signal.SIGKILL] * 3 + [signal.SIGTERM])
+            ):
+                kills += 1
+            kills += 1
+            assert outcome(name) == outcome("straight")
+            assert {p.name.split("-", 2)[2] for p in (tmp_path / name).rglob("*.pos")} == {
+                p.name.split("-", 2)[2] for p in (tmp_path / "straight").rglob("*.pos")
+            }
+
+
+def test_members_that_were_at_a_meeting_when_the_timeout_came_attend_it_after_a_resume(run, tmp_path):
+    def dawdle(step):
+        while (step, trials.current().number) == (1, 3) and not (tmp_path / "resumed").exists():
+            time.sleep(0.01)
+
+    options = {"params": {"after_report": dawdle}, "resume": True, **MAXIMISE}
+    assert statuses(run(climb, population(), timeout=1.5, **options)) == ["interrupted"] * 4
+    (tmp_path / "resumed").touch()
+    check_the_climb(run(climb, population(), **options))
+
+
+def test_a_resumed_population_keeps_its_size_and_adds_only_what_is_new(run_here):
+    run_here(climb, population([1, 2], interval=9), **MAXIMISE)
+    results = run_here(climb, population([9, 2, 7], interval=9), resume=True, **MAXIMISE)
+    assert [trial.config["speed"] for trial in results] == [1, 2, 7]

@@ -176,9 +176,9 @@ def test_what_is_no_experiment_or_a_newer_or_damaged_one_gets_a_clear_error(run_
     with pytest.raises(trials.ExperimentError, match=r"Line 5 of .*events\.jsonl is damaged"):
         trials.load(directory)
     manifest = json.loads((directory / "experiment.json").read_text())
-    (directory / "experiment.json").write_text(json.dumps(manifest | {"version": 2}))
+    (directory / "experiment.json").write_text(json.dumps(manifest | {"version": 3}))
     for attempt in (lambda: trials.load(directory), lambda: run_here(echo, [{}], resume=True)):
-        with pytest.raises(trials.ExperimentError, match=r"version 2.*Upgrade"):
+        with pytest.raises(trials.ExperimentError, match=r"version 3.*Upgrade"):
             attempt()
 
 

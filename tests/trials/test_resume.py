@@ -1,5 +1,7 @@
 import fcntl
+import json
 import os
+import shutil
 import signal
 import subprocess
 import time
@@ -235,3 +237,84 @@ def test_records_that_an_editor_has_saved_again_lose_nothing(run_here, directory
     run_here(echo, numbered(3), resume=True)
     loaded = trials.load(directory)
     assert [(trial.attempts, trial.history) for trial in loaded] == [(1, [{"i": i}]) for i in range(3)]
+
+
+def test_a_list_is_matched_by_value_and_a_config_given_twice_runs_twice(run_here):
+    def rates(*values, kind=list):
+        results = run_here(echo, kind({"rate": value} for value in values), resume=True)
+        assert {trial.attempts for trial in results} == {1}
+        return [trial.config["rate"] for trial in results]
+
+    assert rates(1, 2) == [1, 2]
+    assert rates(10, 2, 1, 20) == [1, 2, 10, 20]
+    assert rates(2, 2, 1.0, kind=tuple) == [1, 2, 10, 20, 2, 1.0]
+
+
+def test_configs_that_are_not_json_are_matched_by_value_in_another_process(directory):
+    script = """
+        import functools, sys
+        import numpy as np
+        from sklearn.svm import SVC
+        import pyobjstore
+        from pyobjstore import trials
+
+        class Shape:
+            def __init__(self, sides):
+                self.sides = sides
+
+        def scale(factor):
+            return lambda x: x * factor
+
+        def values(n):
+            return [np.arange(9999) * n, (n, "a"), {"x", "y", str(n)}, Shape(n), SVC(C=n), scale(n),
+                    functools.partial(max, n), pyobjstore.put([n]), np.float32(n), {"b": 0, "a": Shape(n)}]
+
+        configs = [{"n": n, "value": value} for n in map(int, sys.argv[2:]) for value in values(n)]
+        results = trials.run(lambda c: c.pop("n"), [{"value": c["value"], "n": 0} for c in configs],
+                             directory=sys.argv[1], resume=True, progress=False)
+        print(len(results))
+    """
+    assert run_script(script, directory, 1) == "10\n"
+    assert run_script("\n" + script, directory, 2, 1) == "20\n"
+
+
+@pytest.mark.parametrize("kind", [list, iter])
+def test_a_gap_in_the_records_is_reported_and_gives_no_trial_anothers_config(run_here, directory, kind):
+    run_here(echo, numbered(3))
+    events = directory / "events.jsonl"
+    events.write_text(
+        "".join(line for line in events.read_text().splitlines(True) if '"trial": 1' not in line)
+    )
+    assert "has a gap: the records of trial 1 are missing" in trials.load(directory).warnings[0]
+    results = run_here(echo, kind(numbered(4)), resume=True)
+    assert "has a gap" in results.warnings[0] and "says nothing of trial 1" in results.warnings[1]
+    found = {trial.number: trial.metrics["i"] for trial in results}
+    assert found == ({0: 0, 2: 2, 3: 1, 4: 3} if kind is list else {0: 0, 2: 2, 3: 3})
+
+
+@pytest.mark.parametrize(
+    ("inner", "message"), [("", "removed or moved"), ("trials", "removed during the run")]
+)
+def test_a_folder_that_is_removed_during_the_run_is_reported(run_here, directory, inner, message):
+    def configs():
+        yield {"i": 0}
+        shutil.rmtree(directory / inner)
+        yield {"i": 1}
+
+    results = run_here(echo, configs(), max_concurrent=1)
+    assert [trial.metrics for trial in results] == numbered(2) and message in str(results.warnings)
+
+
+def test_a_field_of_the_wrong_type_gets_a_message_that_names_the_file(run_here, directory):
+    run_here(lambda config: {"loss": 1}, [{"pair": (1, 2)}], metric="loss", mode="min")
+    unread = {"time", "created"}
+    for path in [directory / "experiment.json", *directory.rglob("*.jsonl")]:
+        intact = path.read_text()
+        lines = list(map(json.loads, intact.splitlines()))
+        for index, line in enumerate(lines):
+            for key in line.keys() - unread:
+                wrong = {**line, key: 5 if isinstance(line[key], str) else "5"}
+                path.write_text("\n".join(map(json.dumps, [*lines[:index], wrong, *lines[index + 1 :]])))
+                with pytest.raises(trials.ExperimentError, match=path.name):
+                    trials.load(directory)[0].history  # noqa: B018
+        path.write_text(intact)

@@ -248,7 +248,7 @@ class NoLoad:
         (echo, [{}], {"max_failures": -1}, "max_failures"),
         (echo, [{}], {"keep_checkpoints": 0}, "keep_checkpoints"),
         (echo, [{}], {"pruner": object()}, "needs metric"),
-        (echo, [{}], {"engine": "spark"}, "'local' or 'ray'"),
+        (echo, [{}], {"engine": "spark"}, "'local', 'ray' or 'inline'"),
         (echo, [{}], {"engine_options": {"address": "x"}}, "takes no engine_options"),
         (echo, [{}], {"sync_to": 5}, "sync_to must be"),
         (echo, [{}], {"sync_to": "nonsense://place"}, "cannot open sync_to"),

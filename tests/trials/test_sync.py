@@ -134,3 +134,25 @@ def test_a_mirror_that_is_emptied_during_the_run_is_filled_again(run_here, direc
 def test_a_mirror_inside_the_folder_is_refused(run_here, directory):
     with pytest.raises(pyobjstore.InvalidArgumentError, match="inside the experiment"):
         run_here(echo, [{}], sync_to=directory / "copy")
+
+
+@pytest.mark.parametrize("refusal", [NotImplementedError, PermissionError])
+def test_the_mirror_works_where_move_is_refused(run_here, directory, tmp_path, refusal):
+    class Blobs(pyarrow.fs.LocalFileSystem):
+        def move(self, source, target):
+            raise refusal("Move is not implemented for this storage account")
+
+    copy = tmp_path / "copy"
+    results = run_here(lambda c: trials.report({"a": 1}, checkpoint=7), [{}], sync_to=(Blobs(), copy))
+    assert not results.warnings and not list(copy.rglob("*.partial"))
+    assert trials.load(copy)[0].checkpoint == 7
+
+
+def test_a_driver_that_can_start_no_thread_still_saves_and_mirrors(run_here, tmp_path, monkeypatch):
+    def refuse(thread):
+        raise RuntimeError("can't start new thread")
+
+    monkeypatch.setattr("threading.Thread.start", refuse)
+    results = run_here(lambda c: trials.report({"a": 1}, checkpoint=7), [{}], sync_to=tmp_path / "copy")
+    assert "when the run ends" in results.warnings[0]
+    assert trials.load(tmp_path / "copy")[0].checkpoint == 7

@@ -1,11 +1,14 @@
 """What happens in the process that called run(), all on one thread.
 
-loop.py         takes each trial from its search to its end, and answers the workers
-live.py         a trial that has yet to finish
+loop.py         takes configs from the search, gives trials to workers, and minds the time
+attempts.py     a trial on a worker: its start, its messages and what comes of its end
+roster.py       the unfinished trials, and which of them wait for a worker
+live.py         one such trial
 crew.py         the workers: starting, idle or busy
 generations.py  the meetings of a Population
-keeper.py       keeps records, checkpoint files and display in step
+clerk.py        keeps records, checkpoint files, display and observers in step
 records.py      the writing half of the experiment's folder; _reading.py is the other
+observers.py    the user's callbacks, and TensorBoard
 progress.py     the display, and warnings
 signals.py      Ctrl-C and SIGTERM
 """

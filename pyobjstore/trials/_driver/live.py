@@ -29,6 +29,7 @@ class LiveTrial:
     inheritance: Inheritance | None = None
     serial: int = 0  # of its latest checkpoint
     step: int = 0
+    best_cost: float | None = None  # of its best checkpoint
     free_retries: int = 0
     recorded_seconds: float = 0.0
     continues: bool = False  # its next start is part of the same attempt
@@ -36,8 +37,11 @@ class LiveTrial:
     # While it has a worker:
     worker: Hashable | None = None
     first_step: int = 0
+    judged_steps: int = 0  # those of its steps that have the metric
+    unanswered: int = 0  # the serial of its latest report
     begun: bool = False
-    leaving: Literal["done", "pruned", "paused"] | None = None
+    leaving: Literal["done", "pruned", "paused", "stopped"] | None = None
+    halted_at: float | None = None  # when it was told to stop without having asked
     silent_since: float | None = None  # None unless it is running its trainable
     overdue_ticks: int = 0
 

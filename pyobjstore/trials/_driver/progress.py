@@ -15,9 +15,8 @@ from typing import Any
 from pyobjstore._system.text import can_redraw, printable
 from pyobjstore.trials import _tables
 from pyobjstore.trials._results import Results, describe_counts, describe_keys
-from pyobjstore.trials._searches import Goal
 from pyobjstore.trials._trial import Trial, summarise
-from pyobjstore.trials._values import cost, flatten, number_at, pairs, show
+from pyobjstore.trials._values import Goal, cost, flatten, number_at, pairs, show
 
 _ROWS = 12
 _MAX_WARNINGS = 50
@@ -91,25 +90,28 @@ class _Notebook(_Terminal):
             self._handle.update(bundle, raw=True)
 
 
-def _choose_display() -> _Lines:
+def _choose_display(may_redraw: bool) -> _Lines:
     shell = getattr(sys.modules.get("IPython"), "get_ipython", lambda: None)()
     if hasattr(shell, "kernel"):
         return _Notebook()
-    return _Terminal() if can_redraw() else _Lines()
+    return _Terminal() if may_redraw and can_redraw() else _Lines()
 
 
 class Progress:
     """Only warn() may be called from other threads."""
 
-    def __init__(self, enabled: bool, goal: Goal | None, stop_keys: Iterable[str]) -> None:
+    def __init__(
+        self, enabled: bool, goal: Goal | None, expected: dict[str, str], *, may_redraw: bool
+    ) -> None:
+        """`expected` has the keys that trials should report, each with its role."""
         self.warnings: list[str] = []
-        self._display = _choose_display() if enabled else None
+        self._display = _choose_display(may_redraw) if enabled else None
         self._goal = goal
         self._new_warnings: queue.SimpleQueue[str] = queue.SimpleQueue()
         self._counts: Counter[str] = Counter()  # of finished trials
         self._recent: deque[Trial] = deque(maxlen=_ROWS)
         self._best: tuple[float, Trial] | None = None
-        self._unseen = dict.fromkeys(stop_keys, "stop key") | ({goal.metric: "metric"} if goal else {})
+        self._unseen = expected
         self._seen: set[str] = set()
         self._complain_at: float | None = None
         self._began = self._drawn_at = time.monotonic()

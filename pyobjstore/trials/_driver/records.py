@@ -10,37 +10,44 @@ from collections.abc import Callable
 from typing import Any
 
 from pyobjstore import Ref
+from pyobjstore._system import atomic_files
 from pyobjstore.errors import ExperimentError, ExperimentExistsError
 from pyobjstore.trials import _tables
-from pyobjstore.trials._configs import PackedConfig, SavedConfig, is_plain, snapshot
-from pyobjstore.trials._folder import layout, lock
+from pyobjstore.trials._configs import PackedConfig, SavedConfig, is_plain, snapshot, summary_of
+from pyobjstore.trials._folder import layout, lock, requests
 from pyobjstore.trials._folder.files import Writer, save_object, write_whole
 from pyobjstore.trials._folder.jsonl import encode_line, prepare_to_append
-from pyobjstore.trials._reading import apply_config, read_manifest, read_trials
+from pyobjstore.trials._reading import Recorded, absolute, apply_config, read_events, read_manifest
 from pyobjstore.trials._trial import FINISHED, Record, Trial
-from pyobjstore.trials._values import plain
+from pyobjstore.trials._values import Goal
 
 _UNWRITTEN_OUTPUT_BYTES = 1 << 20  # kept for a trial while its log cannot be written
 _HURRIED_ROWS = 10_000
+_OLD_PARTIAL = re.compile(r"\.\d+\.partial$")  # as format 1 named unfinished files
 _OWN_NAMES = (layout.EVENTS, layout.RESULTS_CSV, layout.TRIALS, layout.OBJECTS)
 
 
 def new_directory(name: str) -> str:
     stem = re.sub(r"[^A-Za-z0-9_]+", "", name)[:40] or "trials"
     started = time.strftime("%Y%m%d-%H%M%S")
-    return os.path.abspath(f"{layout.DEFAULT_PARENT}/{stem}-{started}-{os.urandom(3).hex()}")
+    return absolute(f"{layout.DEFAULT_PARENT}/{stem}-{started}-{os.urandom(3).hex()}")
 
 
 class Records:
     """Locks the folder until close(). `changed` is told the path of each file that is written."""
 
-    def __init__(self, directory: str, warn: Callable[[str], None], changed: Callable[[str], None]) -> None:
+    def __init__(
+        self, directory: str, goal: Goal | None, warn: Callable[[str], None], changed: Callable[[str], None]
+    ) -> None:
         self.directory = directory
+        self.goal = goal
+        self.earlier = Recorded([], {}, {}, [])  # what the runs before this one recorded
         self.trials: list[Trial] = []
         self.hurry = False  # once set, long CSV files are left for the run that resumes
         self._manifest: dict[str, Any] = {"format": layout.FORMAT, "version": layout.VERSION}
         self._manifest |= {"id": os.urandom(8).hex(), "created": time.time()}
         self._hurried_rows = 0
+        self._first_new = 0  # the index of this run's first trial
         self._warn = warn
         self._changed = changed
         self._writer = Writer(warn, changed)
@@ -48,6 +55,7 @@ class Records:
         self._object_paths: dict[str, str] = {}  # by token
         try:
             self._lock = lock.acquire(directory)
+            requests.discard(directory)
         except ExperimentExistsError:
             raise
         except OSError as error:
@@ -56,6 +64,10 @@ class Records:
     @property
     def id(self) -> str:
         return str(self._manifest["id"])
+
+    @property
+    def next_number(self) -> int:
+        return self.trials[-1].number + 1 if self.trials else 0
 
     @property
     def has_experiment(self) -> bool:
@@ -84,8 +96,9 @@ class Records:
         except OSError as error:
             raise self._unwritable(error) from None
 
-    def begin(self, metric: str | None, mode: str | None) -> None:
-        self._manifest |= {"metric": metric, "mode": mode}
+    def begin(self) -> None:
+        metric, mode = self.goal or (None, None)
+        self._manifest |= {"version": layout.VERSION, "metric": metric, "mode": mode}
         try:
             write_whole(f"{self.directory}/{layout.MANIFEST}", encode_line(self._manifest))
         except OSError as error:
@@ -98,7 +111,10 @@ class Records:
 
     def _take_over(self) -> None:
         """Read what an earlier run left, and clear away what it left half written."""
-        self.trials = read_trials(self.directory)
+        self.earlier = read_events(self.directory, self.goal)
+        self.trials, self._first_new = self.earlier.trials, len(self.earlier.trials)
+        for warning in self.earlier.warnings:
+            self._warn(warning)
         prepare_to_append(f"{self.directory}/{layout.EVENTS}")
         self._set_aside_unrecorded()
         folders = [self.directory, f"{self.directory}/{layout.OBJECTS}"]
@@ -109,7 +125,7 @@ class Records:
                 folders.append(trial.folder)
         for folder in filter(os.path.isdir, folders):
             for name in os.listdir(folder):
-                if re.search(rf"\.\d+{re.escape(layout.PARTIAL)}$", name):
+                if atomic_files.is_partial(name) or _OLD_PARTIAL.search(name):
                     os.unlink(f"{folder}/{name}")
 
     def _set_aside_unrecorded(self) -> None:
@@ -118,7 +134,20 @@ class Records:
         recorded = {os.path.basename(trial.folder) for trial in self.trials}
         for name in os.listdir(parent) if os.path.isdir(parent) else ():
             if name.isdecimal() and name not in recorded:
-                os.rename(f"{parent}/{name}", f"{parent}/{name}-unrecorded-{os.urandom(3).hex()}")
+                aside = f"{parent}/{name}-unrecorded-{os.urandom(3).hex()}"
+                os.rename(f"{parent}/{name}", aside)
+                if os.path.exists(f"{aside}/{layout.REPORTS}"):
+                    self._warn(
+                        f"{layout.EVENTS} says nothing of trial {int(name)}. Its files are now in {aside}."
+                    )
+
+    def check_presence(self) -> None:
+        if not self.has_experiment:
+            self._warn(
+                f"{self.directory} was removed or moved during the run. What was recorded until then, "
+                "checkpoints included, is not there, and it cannot be loaded or resumed. run() still returns "
+                "every report."
+            )
 
     def save_objects(self, packed: PackedConfig) -> list[tuple[str, Ref[Any]]]:
         """Write the files that a config's record will name, and give those that the disk refuses.
@@ -137,42 +166,57 @@ class Records:
                 self._object_paths[ref.token] = path
         return refused
 
-    def add_trial(self, config: dict[str, Any], packed: PackedConfig, search_state: Any) -> Trial:
-        trial = Trial(self.directory, self.trials[-1].number + 1 if self.trials else 0)
+    def add_trial(self, config: dict[str, Any], packed: PackedConfig, **fields: Any) -> Trial:
+        trial = Trial(self.directory, self.next_number, self.goal)
         trial._records = []
         self.trials.append(trial)
-        self.set_config(trial, config, packed, **({} if search_state is None else {"search": search_state}))
+        self.set_config(trial, config, packed, **fields)
         return trial
 
     def set_config(self, trial: Trial, config: dict[str, Any], packed: PackedConfig, **fields: Any) -> None:
-        trial._config, trial._as_given = snapshot(config), None
-        if is_plain(config):
-            trial.config_summary = snapshot(config)
-        else:
-            trial.config_summary = {
-                str(plain(key)): plain(value, brief=True) for key, value in config.items()
-            }
+        """Those of `fields` that are None are left out."""
+        described = self.describe(config, packed)
+        trial._config, trial._as_given, trial.config_summary = snapshot(config), None, described["config"]
+        if "pickle" in described:
             paths = [self._object_paths[ref.token] for ref in packed.refs]
-            names = list(map(os.path.basename, paths))
-            fields |= {"pickle": base64.b64encode(packed.data).decode(), "objects": names}
             if packed.has_large_values and all(map(os.path.exists, paths)):  # lest they pile up in memory
                 trial._config = SavedConfig(packed.data, paths)
             else:
                 trial._as_given = packed
         self._write_summary(trial)
-        self._event("config", trial, config=trial.config_summary, **fields)
+        self._event("config", trial, **described, **{k: v for k, v in fields.items() if v is not None})
+
+    def describe(self, config: dict[str, Any], packed: PackedConfig) -> dict[str, Any]:
+        """The fields of an event that give a config."""
+        if is_plain(config):
+            return {"config": snapshot(config)}
+        names = [os.path.basename(self._object_paths[ref.token]) for ref in packed.refs]
+        return {
+            "config": summary_of(config),
+            "pickle": base64.b64encode(packed.data).decode(),
+            "objects": names,
+        }
+
+    def arrived(self, trial: Trial, step: int) -> None:
+        self._event("arrived", trial, step=step)
+
+    def meeting(self, members: list[int], heirs: list[dict[str, Any]]) -> None:
+        """One line, so that a kill leaves all of it or none."""
+        self._events.append(encode_line({"event": "meeting", "members": members, "heirs": heirs}))
+        self.flush()
 
     def inherit(self, trial: Trial, config: dict[str, Any], packed: PackedConfig, **lineage: int) -> None:
         trial.donors.append((lineage["step"], lineage["donor"]))
+        trial._config_events.append(lineage)
         self.set_config(trial, config, packed, **lineage)
 
     def undo_inheritances(self, trial: Trial, serial: int) -> None:
         """Go back to the config of the checkpoint `serial`. One that was inherited later may not fit it."""
-        while trial._config_events[-1].get("checkpoint", 0) > serial:
+        while (trial._config_events[-1].get("checkpoint") or 0) > serial:
             earlier = trial._config_events[-2]
             fields = {key: earlier[key] for key in ("config", "pickle", "objects") if key in earlier}
             self._event("config", trial, undo=True, **fields)
-            apply_config({"undo": True}, trial, self.directory)
+            apply_config({"undo": True}, trial)
             self._write_summary(trial)
 
     def _write_summary(self, trial: Trial) -> None:
@@ -205,7 +249,7 @@ class Records:
         self._outcome("stopped", trial)
 
     def ended(self, trial: Trial) -> None:
-        self._outcome("ended", trial, status=trial.status, reason=trial.reason, metrics=trial.metrics)
+        self._outcome("ended", trial, status=trial.status, reason=trial.reason, metrics=trial._last_report())
 
     def _outcome(self, kind: str, trial: Trial, **fields: Any) -> None:
         if kind == "ended" or self.hurry:
@@ -237,6 +281,8 @@ class Records:
 
     def finish(self) -> None:
         self.flush()
+        self.check_presence()
+        self._check_trial_folders()
         if self._has_time_for(len(self.trials)):
             table = _tables.to_csv([_tables.trial_row(trial) for trial in self.trials], _tables.TRIAL_COLUMNS)
             self._writer.replace(f"{self.directory}/{layout.RESULTS_CSV}", table)
@@ -245,6 +291,15 @@ class Records:
                 f"{len(incomplete)} files could not be written in full, {incomplete[0]} among them. "
                 "The results that run() returns are complete."
             )
+
+    def _check_trial_folders(self) -> None:
+        """Each has had its config.json since the trial was made."""
+        if self.has_experiment and not self.hurry and not self._writer.has_failed:
+            paths = (f"{trial.folder}/{layout.CONFIG}" for trial in self.trials[self._first_new :])
+            if lost := [os.path.dirname(path) for path in paths if not os.path.exists(path)]:
+                self._warn(
+                    f"The files of {len(lost)} trials were removed during the run, {lost[0]} among them."
+                )
 
     def close(self) -> None:
         lock.release(self._lock)

@@ -9,11 +9,9 @@ import time
 from collections.abc import Iterator
 from typing import Any, NoReturn
 
+from pyobjstore.trials._engines.interface import Interrupted
+
 _STUCK_SECONDS = 3.0
-
-
-class Interrupted(BaseException):
-    """Leaves whatever the driver was waiting for."""
 
 
 class Signals:
@@ -61,6 +59,14 @@ class Signals:
             yield
         finally:
             self._interruptible = False
+
+    @contextlib.contextmanager
+    def held_back(self) -> Iterator[None]:
+        """For the driver's own work inside an interruptible block."""
+        self._interruptible = False
+        yield
+        self._interruptible = True
+        self.check()
 
     def pass_on(self, message: str) -> NoReturn:
         """Give the program's own handler its turn. Whatever that does, run() does not return."""

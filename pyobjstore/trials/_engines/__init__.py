@@ -4,5 +4,6 @@ interface.py  what the driver needs of one, and the rules that it must keep
 resources.py  requests and totals, and how many trials fit
 gpus.py       this machine's devices
 local.py      this machine
+inline.py     this process, for a debugger
 ray/          a Ray cluster
 """

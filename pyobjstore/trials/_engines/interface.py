@@ -51,6 +51,10 @@ class EngineSettings:
             )
 
 
+class Interrupted(BaseException):
+    """A signal's way out of whatever the driver's thread was doing."""
+
+
 class Lost(NamedTuple):
     """The last event of a worker that ended without being dismissed."""
 
@@ -90,6 +94,12 @@ class Engine(abc.ABC):
         """(worker, message or Lost) pairs. Waits up to `timeout` for one; may return early with none.
 
         It should return early when room() has become true.
+        """
+
+    def work(self, turn: Callable[[], None]) -> None:  # noqa: B027
+        """For an engine whose worker is the driver's own thread: run a trial, if one was sent.
+
+        Meanwhile `turn()` lets the driver deal with its messages. The trial ends with whatever that raises.
         """
 
     @abc.abstractmethod

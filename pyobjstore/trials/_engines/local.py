@@ -11,6 +11,7 @@ from typing import Any, cast
 from pyobjstore import InvalidArgumentError, WorkerDiedError
 from pyobjstore._tasks.workers import Launcher, Worker
 from pyobjstore.limits import cpu_count, memory_limit
+from pyobjstore.trials import _rerun
 from pyobjstore.trials._engines import gpus
 from pyobjstore.trials._engines.interface import EXIT_SECONDS, Engine, EngineSettings, Lost
 from pyobjstore.trials._engines.resources import UNIT, how_many_fit, require, thread_count
@@ -43,7 +44,8 @@ class LocalEngine(Engine):
     def launch(self) -> Worker:
         # The emptiest devices first: trials share one only when they must.
         devices = sorted(self._gpu_users, key=self._gpu_users.__getitem__)[: self._gpus_each]
-        worker = self._launcher.start(loop.serve, env={gpus.VARIABLE: ",".join(devices)})
+        env = {gpus.VARIABLE: ",".join(devices), **_rerun.variables(self._launcher.pid)}
+        worker = self._launcher.start(loop.serve, env=env)
         self._workers[worker] = devices
         self._gpu_users.update(devices)
         self._selector.register(worker, selectors.EVENT_READ)
@@ -60,7 +62,7 @@ class LocalEngine(Engine):
             try:
                 events.append((worker, worker.receive()))
             except WorkerDiedError as error:
-                events.append((worker, Lost(str(error))))
+                events.append((worker, Lost(_rerun.explain(worker, error))))
                 self._remove(worker)
         for worker in [worker for worker, deadline in self._leaving.items() if deadline < time.monotonic()]:
             self._remove(worker)

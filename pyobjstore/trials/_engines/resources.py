@@ -17,9 +17,9 @@ Amounts = dict[str, int]  # in units; a name that is absent counts as zero
 _BUILT_IN = ("cpu", "gpu", "memory")
 
 
-def parse_request(resources: Mapping[str, object] | None) -> Amounts:
-    """One trial's needs: one CPU unless it says otherwise."""
-    request = {"cpu": UNIT, **_parse(resources, "resources")}
+def parse_request(resources: Mapping[str, object] | None, cpus: int = 1) -> Amounts:
+    """One trial's needs: so many CPUs unless it says otherwise."""
+    request = {"cpu": cpus * UNIT, **_parse(resources, "resources")}
     gpu = request.get("gpu", 0)
     if gpu > UNIT and gpu % UNIT:
         raise ResourceError(

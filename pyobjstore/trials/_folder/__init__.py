@@ -5,5 +5,6 @@ lock.py         one run at a time
 files.py        writing that survives a full disk
 jsonl.py        lines that are appended, and may be cut short
 checkpoints.py  the thread that saves checkpoints, and loading the latest
+requests.py     how another process asks a running experiment to stop or add a trial
 mirror.py       the thread that copies the folder to sync_to
 """

@@ -8,7 +8,7 @@ import os
 import threading
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 from pyobjstore import Error, Ref, StoreFullError, load
@@ -47,17 +47,24 @@ def size_with_contents(ref: Ref[Any]) -> int:
     return sum(found.nbytes for found in seen)
 
 
+def load_checkpoint(folder: str, file: CheckpointFile) -> Ref[Any]:
+    try:
+        return load(f"{folder}/{file.name}")
+    except StoreFullError:
+        raise
+    except (OSError, Error) as error:
+        raise ExperimentError(f"Cannot load {folder}/{file.name}: {error}") from None
+
+
 def latest_checkpoint(folder: str) -> tuple[CheckpointFile, Ref[Any]] | None:
     """Load the latest checkpoint that is intact. Raises ExperimentError if there are only damaged ones."""
     while files := checkpoint_files(folder):
         problems = []
         for file in files:
             try:
-                ref = load(f"{folder}/{file.name}")
-            except StoreFullError:
-                raise
-            except (OSError, Error) as error:
-                problems.append(f"Cannot load {folder}/{file.name}: {error}")
+                ref = load_checkpoint(folder, file)
+            except ExperimentError as error:
+                problems.append(str(error))
             else:
                 if problems:
                     _log.warning(printable(f"{problems[0]} Using the earlier {file.name}."))
@@ -68,7 +75,10 @@ def latest_checkpoint(folder: str) -> tuple[CheckpointFile, Ref[Any]] | None:
 
 
 class Saver:
-    """A checkpoint that would be deleted as soon as its successors were written is never written."""
+    """Keeps each trial's last `keep` checkpoints, its best one and those that are pinned.
+
+    A checkpoint that would be deleted as soon as its successors were written is never written.
+    """
 
     def __init__(self, keep: int | None, warn: Callable[[str], None], changed: Callable[[str], None]) -> None:
         self._keep = keep
@@ -78,31 +88,61 @@ class Saver:
         self._queues: dict[str, deque[_File]] = {}  # by trial folder, or an object's path; they take turns
         self._writing: str | None = None
         self._count = self._nbytes = 0
-        self._unsaved: dict[str, _File] = {}
+        self._unsaved: dict[str, list[_File]] = {}
+        self._best: dict[str, str] = {}  # by trial folder: the path of its best checkpoint
+        self._best_on_disk: dict[str, str] = {}  # which stays until a better one is there
+        self._pinned: set[str] = set()
         self._thread: threading.Thread | None = None
         self._closing = False
         self._trouble = False
 
-    def submit(self, folder: str, checkpoint: Checkpoint) -> None:
+    def submit(self, folder: str, checkpoint: Checkpoint, *, is_best: bool) -> None:
         path = f"{folder}/{checkpoint.file.name}"
+        if is_best:
+            self._best[folder] = path
         self._enqueue(folder, _File(path, checkpoint.ref, checkpoint.nbytes, "checkpoint"))
+
+    def keep_best(self, folder: str, file: CheckpointFile) -> None:
+        """For one that an earlier run saved."""
+        self._best[folder] = self._best_on_disk[folder] = f"{folder}/{file.name}"
+
+    def pin(self, paths: Iterable[str]) -> None:
+        """Keep these checkpoints, in place of those that were pinned before."""
+        before, self._pinned = self._pinned, set(paths)
+        for path in before - self._pinned:
+            self._delete_old(os.path.dirname(path))
+            self._changed(path)
 
     def submit_object(self, path: str, ref: Ref[Any]) -> None:
         """For a config's value that the disk has refused, and that is retried like a checkpoint."""
         self._enqueue(path, _File(path, ref, 0, "large config value"))
 
-    def _enqueue(self, folder: str, file: _File) -> None:
+    def _enqueue(self, folder: str, *files: _File) -> None:
         with self._condition:
-            queue = self._queues.setdefault(folder, deque())
-            queue.append(file)
-            self._account(file, 1)
-            if self._keep is not None and len(queue) > self._keep:
-                self._account(queue.popleft(), -1)
-            self._unsaved.pop(folder, None)
-            self._condition.notify_all()
+            queued = self._queues.get(folder, ())
+            for file in queued:
+                self._account(file, -1)
+            wanted = [*self._unsaved.pop(folder, ()), *queued, *files]
+            if self._keep is not None:
+                best = [file for file in wanted[: -self._keep] if file.path == self._best.get(folder)]
+                wanted = best + wanted[-self._keep :]
+            for file in wanted:
+                self._account(file, 1)
+            if wanted:
+                self._queues[folder] = deque(wanted)
+                self._condition.notify_all()
         if self._thread is None:
-            self._thread = threading.Thread(target=self._work, name="trial-checkpoints", daemon=True)
-            self._thread.start()
+            self._start_thread()
+
+    def _start_thread(self) -> None:
+        thread = threading.Thread(target=self._work, name="trial-checkpoints", daemon=True)
+        try:
+            thread.start()
+        except RuntimeError:  # the process may have no more threads, so the caller does the work
+            while self._queues:
+                self._save_next()
+        else:
+            self._thread = thread
 
     def is_crowded(self, workers: int) -> bool:
         """Whether trials should wait for the disk. Each worker may always have two checkpoints unsaved."""
@@ -113,12 +153,16 @@ class Saver:
             return folder in self._queues or folder == self._writing
 
     def was_refused(self, folder: str) -> bool:
-        """Whether the disk has refused a trial's last checkpoint."""
+        """Whether the disk has refused a trial's last or best checkpoint."""
         return folder in self._unsaved
 
+    def refused_best(self, folder: str) -> Ref[Any] | None:
+        refused = self._unsaved.get(folder, ())
+        return next((file.ref for file in refused if file.path == self._best.get(folder)), None)
+
     def retry_unsaved(self) -> None:
-        for folder, file in self._unsaved.copy().items():
-            self._enqueue(folder, file)
+        for folder in list(self._unsaved):
+            self._enqueue(folder)
 
     def wait(self, timeout: float) -> bool:
         with self._condition:
@@ -152,15 +196,16 @@ class Saver:
             file = queue.popleft()
             if queue:
                 self._queues[folder] = queue
-        saved = self._save(folder, file)
+            is_best = file.path == self._best.get(folder)
+        saved = self._save(folder, file, is_best)
         with self._condition:
-            if not saved and folder not in self._queues:
-                self._unsaved[folder] = file
+            if not saved and (folder not in self._queues or file.path == self._best.get(folder)):
+                self._unsaved.setdefault(folder, []).append(file)
             self._writing = None
             self._account(file, -1)
             self._condition.notify_all()
 
-    def _save(self, folder: str, file: _File) -> bool:
+    def _save(self, folder: str, file: _File, is_best: bool) -> bool:
         # A disk that has just refused one checkpoint must not hold up every other.
         for attempt in range(1 if self._trouble else _TRIES):
             time.sleep(attempt * _RETRY_SECONDS)
@@ -171,6 +216,8 @@ class Saver:
                 self._warn(f"Cannot save a {file.kind} ({cause}). The run goes on, and retries.")
             else:
                 self._trouble = False
+                if is_best:
+                    self._best_on_disk[folder] = file.path
                 self._delete_old(folder)
                 self._changed(file.path)
                 return True
@@ -181,7 +228,9 @@ class Saver:
         if self._keep is not None:
             with contextlib.suppress(OSError):
                 for file in checkpoint_files(folder)[self._keep :]:
-                    os.unlink(f"{folder}/{file.name}")
+                    path = f"{folder}/{file.name}"
+                    if path != self._best_on_disk.get(folder) and path not in self._pinned:
+                        os.unlink(path)
 
     def _check(self) -> None:
         if self._closing:

@@ -5,13 +5,12 @@ from __future__ import annotations
 import contextlib
 import io
 import os
-import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import pyobjstore
-from pyobjstore.trials._folder.layout import PARTIAL
+from pyobjstore._system import atomic_files
 
 _RETRY_SECONDS = 0.5
 _CHUNK_BYTES = 16 << 20
@@ -34,21 +33,11 @@ def open_to_write(path: str, flags: int) -> int:
         return os.open(path, flags, 0o666)
 
 
-@contextlib.contextmanager
-def whole_file(path: str) -> Iterator[int]:
-    """A descriptor for a file that appears at `path` complete or not at all."""
-    partial = f"{path}.{threading.get_native_id()}{PARTIAL}"
-    descriptor = open_to_write(partial, os.O_TRUNC)
-    try:
-        try:
-            yield descriptor
-        finally:
-            os.close(descriptor)
-        os.replace(partial, path)
-    except BaseException:
-        with contextlib.suppress(OSError):
-            os.unlink(partial)
-        raise
+def whole_file(path: str) -> contextlib.AbstractContextManager[int]:
+    """A descriptor for a file that appears at `path` complete or not at all. Makes its folder too."""
+    if not os.path.isdir(folder := os.path.dirname(path)):
+        os.makedirs(folder, exist_ok=True)
+    return atomic_files.whole_file(path)
 
 
 def write_whole(path: str, data: bytes | bytearray) -> None:
@@ -113,6 +102,10 @@ class Writer:
         self._pending: dict[str, tuple[bool, bytearray]] = {}  # by path: whether to append, and what
         self._failed: dict[str, tuple[bool, bytearray]] = {}
         self._retry_at = 0.0
+
+    @property
+    def has_failed(self) -> bool:
+        return bool(self._failed)
 
     def append(self, path: str, data: bytes, *, limit: int | None = None) -> None:
         """With `limit`, data is dropped while more than that many bytes cannot be written."""

@@ -18,6 +18,16 @@ def encode_line(value: dict[str, Any]) -> bytes:
     return (_encode(value) + "\n").encode()
 
 
+def field(record: dict[str, Any], name: str, kind: Any) -> Any:
+    """Raises TypeError or KeyError unless it has this type. A field that may be None may be absent."""
+    if not isinstance(record, dict):
+        raise TypeError(f"{record!r:.40} is not a JSON object")
+    value = record.get(name) if isinstance(None, kind) else record[name]
+    if not isinstance(value, kind) or (isinstance(value, bool) and isinstance(0, kind)):
+        raise TypeError(f"{name!r} cannot be {value!r:.40}")
+    return value
+
+
 def read_lines(path: str, parse: Callable[[dict[str, Any]], T]) -> list[T]:
     """A last line that was cut short does not count. A missing file has no lines."""
     parsed = []

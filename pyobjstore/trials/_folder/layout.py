@@ -7,7 +7,7 @@ import re
 from typing import NamedTuple
 
 FORMAT = "pyobjstore-experiment"
-VERSION = 1
+VERSION = 2
 
 DEFAULT_PARENT = "pyobjstore-trials"  # holds the experiments that were given no directory
 
@@ -17,6 +17,7 @@ RESULTS_CSV = "results.csv"
 LOCK = "experiment.lock"
 OBJECTS = "objects"
 TRIALS = "trials"
+REQUESTS = "requests"
 
 CONFIG = "config.json"
 REPORTS = "reports.jsonl"
@@ -42,6 +43,10 @@ class CheckpointFile(NamedTuple):
 
 def trial_folder(directory: str, number: int) -> str:
     return f"{directory}/{TRIALS}/{number:06d}"
+
+
+def objects_folder(trial_folder: str) -> str:
+    return f"{trial_folder.rsplit('/', 2)[0]}/{OBJECTS}"
 
 
 def is_checkpoint(name: str) -> bool:

@@ -1,22 +1,15 @@
-"""The lock that a run holds on its folder. The kernel releases it when its holder dies.
-
-filelock cannot ask whether a lock is held without taking it, which would turn away a run that is starting.
-"""
+"""The lock that a run holds on its folder. The kernel releases it when its holder dies."""
 
 from __future__ import annotations
 
 import contextlib
 import errno
-import fcntl
 import os
-import struct
 
+from pyobjstore._system import file_locks
 from pyobjstore.errors import ExperimentExistsError
 from pyobjstore.trials._folder.files import open_to_write
 from pyobjstore.trials._folder.layout import LOCK
-
-_F_OFD_GETLK, _F_OFD_SETLK = 36, 37  # fcntl has these names only if its build's libc did
-_FLOCK = struct.Struct("hhqqi4x")
 
 _held: set[int] = set()
 
@@ -25,7 +18,7 @@ def acquire(directory: str) -> int:
     """Gives what `release` needs."""
     descriptor = open_to_write(f"{directory}/{LOCK}", 0)
     try:
-        _command(descriptor, _F_OFD_SETLK, fcntl.F_WRLCK)
+        file_locks.lock(descriptor)
     except OSError as error:
         if error.errno in (errno.EAGAIN, errno.EACCES):  # otherwise a file system without locks
             os.close(descriptor)
@@ -40,22 +33,16 @@ def release(descriptor: int) -> None:
     if descriptor in _held:
         _held.remove(descriptor)
         with contextlib.suppress(OSError):  # a child that native code has forked may share the descriptor
-            _command(descriptor, _F_OFD_SETLK, fcntl.F_UNLCK)
+            file_locks.unlock(descriptor)
         with contextlib.suppress(OSError):
             os.close(descriptor)
 
 
 def is_held(directory: str) -> bool:
     try:
-        with open(f"{directory}/{LOCK}", "rb") as file:
-            return _command(file.fileno(), _F_OFD_GETLK, fcntl.F_RDLCK) != fcntl.F_UNLCK
+        return file_locks.is_locked(f"{directory}/{LOCK}")
     except OSError:
         return False
-
-
-def _command(descriptor: int, command: int, kind: int) -> int:
-    answer = fcntl.fcntl(descriptor, command, _FLOCK.pack(kind, os.SEEK_SET, 0, 0, 0))
-    return int(_FLOCK.unpack(answer)[0])
 
 
 def _leave_to_parent() -> None:

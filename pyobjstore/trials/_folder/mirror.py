@@ -67,12 +67,17 @@ class Mirror:
         self._id, self._active = experiment_id, active
         self._resumed = {f"{self._directory}/{layout.OBJECTS}", *folders}
         self._dirty.update(self._resumed)
-        self._thread.start()
+        try:
+            self._thread.start()
+        except RuntimeError as error:
+            self._warn(f"Cannot sync while trials run ({error}). The copy is made when the run ends.")
 
     def finish(self, deadline: Callable[[], float | None]) -> None:
         """Copy what is left, until the deadline if there is one, and otherwise for as long as data moves."""
         self._finishing.set()
         self._progress_at = time.monotonic()
+        if self._thread.ident is None and deadline() is None:
+            self._work()
         while self._thread.is_alive() and time.monotonic() < (
             deadline() or self._progress_at + _STALL_SECONDS
         ):
@@ -239,8 +244,15 @@ class Mirror:
             with self._fs.open_output_stream(upload, compression=None) as copy:
                 self._pour(source if size is None else io.BytesIO(source.read(size)), copy)
         if upload != remote:
-            self._fs.move(upload, remote)
+            self._move(upload, remote)
         copied[name] = version
+
+    def _move(self, source: str, target: str) -> None:
+        try:
+            self._fs.move(source, target)
+        except (NotImplementedError, OSError):  # Azure Blob can only copy, which is atomic there
+            self._fs.copy_file(source, target)
+            self._fs.delete_file(source)
 
     def _pour(self, source: IO[bytes], sink: IO[bytes]) -> None:
         while True:

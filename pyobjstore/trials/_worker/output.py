@@ -99,7 +99,10 @@ class Capture:
             with tempfile.TemporaryFile() as nameless:
                 self._spool = os.dup(nameless.fileno())
             fcntl.fcntl(self._spool, fcntl.F_SETFL, os.O_APPEND)
-            threading.Thread(target=self._keep_draining, name="trial-output", daemon=True).start()
+            with contextlib.suppress(
+                RuntimeError
+            ):  # without a thread, native output waits for the next print
+                threading.Thread(target=self._keep_draining, name="trial-output", daemon=True).start()
         return self._spool
 
     def _write(self, descriptor: int, data: bytes) -> int:

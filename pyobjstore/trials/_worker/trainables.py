@@ -18,7 +18,7 @@ def run_function(session: Session, function: Any, config: dict[str, Any], params
     if inspect.isgenerator(result):
         with contextlib.closing(result):
             result = _report_each(session, result)
-    if result is not None and session.reason is None:
+    if result is not None and session.reason is None and not session.rank:
         return plain(_as_metrics(result, session))
     return None
 
@@ -31,6 +31,7 @@ def _report_each(session: Session, reports: Iterator[Any]) -> Any:
         except StopIteration as end:
             return end.value
         session.report(_as_metrics(metrics, session))
+    session.unwound = True
     return None
 
 
@@ -53,7 +54,7 @@ def run_class(session: Session, cls: Any, config: dict[str, Any], params: dict[s
                 session.reason = ""
             else:
                 session.report(metrics, save_if_due, final=bool(metrics.get("done")))
-        if session.checkpoint is None or session.checkpoint_step != session.step:
+        if not session.rank and (session.checkpoint is None or session.checkpoint_step != session.step):
             session.save_last(save())
     finally:
         if hasattr(instance, "cleanup"):
@@ -63,6 +64,8 @@ def run_class(session: Session, cls: Any, config: dict[str, Any], params: dict[s
 def _as_metrics(result: Any, session: Session) -> Mapping[str, Any]:
     if isinstance(result, Mapping):
         return result
+    if session.rank:  # nothing of it is recorded
+        return {}
     number = number_at({"value": plain(result, brief=True)}, "value")
     if number is None:
         raise InvalidArgumentError(

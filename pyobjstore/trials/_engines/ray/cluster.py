@@ -111,7 +111,8 @@ class Cluster:
         self.capacity = self._count(self.nodes)
         self._closed = threading.Event()
         self._watcher = threading.Thread(target=self._watch, name="trials-ray-nodes", daemon=True)
-        self._watcher.start()
+        with contextlib.suppress(RuntimeError):  # without a thread, the run keeps to the nodes of now
+            self._watcher.start()
 
     def actor_options(self) -> dict[str, Any]:
         amounts = natural(self.request)
@@ -132,7 +133,8 @@ class Cluster:
 
     def close(self) -> None:
         self._closed.set()
-        self._watcher.join(0.2)
+        if self._watcher.is_alive():
+            self._watcher.join(0.2)
 
     def _count(self, nodes: list[Amounts]) -> int:
         return sum(how_many_fit(self.request, node) for node in nodes)

@@ -18,6 +18,7 @@ import ray
 from pyobjstore import Error, ObjectNotFoundError, Ref, WorkerDiedError, serve
 from pyobjstore._tasks.workers import Launcher, Worker
 from pyobjstore.remote import Server
+from pyobjstore.trials import _rerun
 from pyobjstore.trials._engines import gpus
 from pyobjstore.trials._engines.interface import EXIT_SECONDS, Lost
 from pyobjstore.trials._engines.ray.protocol import (
@@ -32,7 +33,7 @@ from pyobjstore.trials._engines.ray.protocol import (
     split_number,
     unpack,
 )
-from pyobjstore.trials._messages import Ended, Ready, Start
+from pyobjstore.trials._messages import Ended, Question, Ready, Start
 from pyobjstore.trials._worker import loop
 
 _BATCH_MESSAGES = 250
@@ -104,17 +105,17 @@ class Seat:
         try:
             while len(self._events) < _BATCH_MESSAGES and worker.poll(deadline - time.monotonic()):
                 self._post(message := worker.receive())
-                if getattr(message, "waits", False) or isinstance(message, Ready | Ended):
+                if getattr(message, "waits", False) or isinstance(message, Ready | Question | Ended):
                     break
         except WorkerDiedError as error:
-            self._post(Lost(str(error)))
+            self._post(Lost(_rerun.explain(worker, error)))
             self._end_worker(kill=True)
 
     def _obey(self, command: Any) -> None:
         if isinstance(command, Launch):
             self._worker_number = command.worker
-            hidden = None if self._plan.uses_gpus else {gpus.VARIABLE: ""}  # else Ray has set it
-            self._worker = self._launcher.start(loop.serve, env=hidden)
+            hidden = {} if self._plan.uses_gpus else {gpus.VARIABLE: ""}  # else Ray has set it
+            self._worker = self._launcher.start(loop.serve, env=hidden | _rerun.variables(self._launcher.pid))
         elif isinstance(command, Dismiss):
             self._end_worker(kill=command.kill)
         elif isinstance(command, Leave):

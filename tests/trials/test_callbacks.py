@@ -1,0 +1,113 @@
+"""The callbacks, inside the real Trainers. test_examples.py interrupts them and loads their models."""
+
+import pytest
+
+from pyobjstore import trials
+
+pytestmark = pytest.mark.integration
+
+
+def fit(config):
+    import importlib
+
+    import torch
+
+    from pyobjstore.trials.lightning import ReportCallback
+
+    lightning = importlib.import_module(config.pop("package", "lightning"))
+
+    class Module(lightning.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.layer = torch.nn.Linear(1, 1)
+
+        def training_step(self, batch, index):
+            if (self.global_step, trials.current().attempt) == (fails_at, 1):
+                raise RuntimeError("stumbled")
+            return self.layer(batch).sum()
+
+        def validation_step(self, batch, index):
+            self.log("validated", float(self.global_step))
+
+        def on_train_epoch_end(self):
+            self.log("late", float(self.global_step))
+
+        def configure_optimizers(self):
+            return torch.optim.SGD(self.parameters(), 0.1)
+
+    fails_at = config.pop("fails_at", None)
+    quiet = {"logger": False, "enable_progress_bar": False, "enable_checkpointing": False}
+    trainer = lightning.Trainer(accelerator="cpu", callbacks=[ReportCallback()], **quiet, **config)
+    batches = torch.utils.data.DataLoader(torch.ones(4, 1))
+    trainer.fit(Module(), batches, batches)
+    (trials.current().directory / "fit returned").touch()
+
+
+def column(trial, key):
+    return [report.get(key) for report in trial.history]
+
+
+def test_lightning_reports_fresh_metrics_stops_and_resumes(run_here):
+    pytest.importorskip("lightning")
+    configs = [
+        {"max_epochs": 3, "check_val_every_n_epoch": 2, "package": "pytorch_lightning"},
+        {"max_epochs": 2, "val_check_interval": 2},
+        {"max_epochs": 3, "fails_at": 9},
+        {"max_epochs": 9},
+        {"max_epochs": 9, "min_epochs": 9},
+    ]
+    results = run_here(fit, configs, stop={"epoch": 4}, max_failures=1, max_concurrent=1)
+    rare, frequent, retried, stopped, overruled = results
+    assert results.counts == {"done": 5} and [trial.attempts for trial in results] == [1, 1, 2, 1, 1]
+    assert (column(rare, "validated"), column(rare, "late")) == ([None, 8, None], [4, 8, 12])
+    assert column(frequent, "validated") == [2, 4, 6, 8]
+    assert column(retried, "step") == [4, 8, 12]
+    assert column(stopped, "epoch") == column(overruled, "epoch") == [1, 2, 3, 4]
+    assert (stopped.directory / "fit returned").exists()
+
+
+def test_transformers_reports_stops_and_resumes_and_leaves_no_checkpoint_folder(
+    run_here, tmp_path, monkeypatch
+):
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    monkeypatch.setenv("HF_HUB_DISABLE_TELEMETRY", "1")
+    pytest.importorskip("accelerate")
+
+    def train(config):
+        import torch
+        from transformers import Trainer, TrainingArguments
+
+        from pyobjstore.trials.transformers import ReportCallback
+
+        class Model(torch.nn.Linear):
+            def forward(self, x, labels):
+                if (trainer.state.global_step, trials.current().attempt) == (config.get("fails_at"), 1):
+                    raise RuntimeError("stumbled")
+                return {"loss": super().forward(x).square().mean()}
+
+        arguments = TrainingArguments(
+            str(tmp_path / "out"),
+            max_steps=99,
+            logging_steps=2,
+            eval_strategy="steps",
+            eval_steps=4,
+            report_to="none",
+            use_cpu=True,
+            disable_tqdm=True,
+        )
+        data = [{"x": torch.ones(1), "labels": 0}] * 32
+        callbacks = [] if config.get("added") else [ReportCallback()]
+        trainer = Trainer(Model(1, 1), arguments, train_dataset=data, eval_dataset=data, callbacks=callbacks)
+        if config.get("added"):
+            trainer.add_callback(ReportCallback())
+        trainer.train()
+        (trials.current().directory / f"returned at {trainer.state.global_step}").touch()
+
+    configs = [{}, {"fails_at": 5}, {"added": True}]
+    plain, retried, added = run_here(train, configs, stop={"step": 8}, max_failures=1, max_concurrent=1)
+    for trial in plain, retried:
+        assert column(trial, "step") == [2, 4, 6, 8] and (trial.directory / "returned at 8").exists()
+        assert ["eval_loss" in report for report in trial.history] == [False, True, False, True]
+        assert (trial.checkpoint / "model.safetensors").exists()
+    assert retried.attempts == 2 and "callbacks=[...]" in added.error
+    assert not list(tmp_path.glob("out/*/checkpoint-*"))
