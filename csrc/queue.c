@@ -219,9 +219,11 @@ static pos_status sleep_on(pos_store *store, pos_id id, uint32_t side, double se
     pos_status status = enter_queue(store, id, &slot);
     if (status) return status;
     shared_record *queue = RECORD(store, slot);
-    uint32_t seen = turns_for(queue, side) ? 0 : (queue->queue.word |= side);
+    bool must_sleep = !turns_for(queue, side);
+    if (must_sleep) queue->queue.word |= side;
+    uint32_t seen = queue->queue.word;
     store_leave(store);
-    if (!seen) return POS_OK;
+    if (!must_sleep) return POS_OK;
     if (!os_futex_wait_bits(&queue->queue.word, seen, side, os_now_seconds() + seconds))
         return fail_still_waiting();
 
