@@ -12,7 +12,7 @@ import time
 import numpy as np
 import pytest
 
-from benchmarks.measure import GIB, read_each_page, stopwatch
+from benchmarks.measure import GIB, read_each_page, stopwatch, touch_and_free
 
 # What a sample is, the batch size, the batches of an epoch, and the target.
 BATCHES = {
@@ -21,7 +21,9 @@ BATCHES = {
     "tiny batches of numbers": ("number", 4, 2000, 1),
     "tiny batches of text": ("text", 4, 4000, 1),
 }
-LINK = "1gbit"
+# An image's dtype and side, and how many are cached.
+SAMPLES = {"150 KB": ("uint8", 224, 1000), "600 KB": ("float32", 224, 1000), "3 MB": ("float32", 512, 200)}
+LINK = "200mbit"
 
 
 def batch_rates(is_ours, kind, batch_size, count):
@@ -79,11 +81,10 @@ class LmdbCache:
         return sample
 
 
-def cache_times(is_ours, dtype):
+def cache_times(is_ours, dtype, side, count):
     from pyobjstore.torch import CachedDataset
 
-    count = 1000
-    pixels = np.random.default_rng(0).integers(255, size=(3, 224, 224)).astype(dtype)
+    pixels = np.random.default_rng(0).integers(255, size=(3, side, side)).astype(dtype)
     dataset, expected = [(pixels, index) for index in range(count)], read_each_page(pixels)
     with tempfile.TemporaryDirectory(dir="/dev/shm") as folder:
         cached = CachedDataset(dataset) if is_ours else LmdbCache(dataset, folder)
@@ -93,14 +94,15 @@ def cache_times(is_ours, dtype):
                 image, label = cached[index]
                 assert label == index and read_each_page(image) == expected
 
+        touch_and_free(GIB)
         miss, *hits = (stopwatch(epoch, seed)[0] / count for seed in range(6))
     return {"miss": miss, "hit": hits}
 
 
-@pytest.mark.parametrize(("label", "dtype"), [("150 KB", "uint8"), ("600 KB", "float32")])
-def test_cache(bench, label, dtype):
-    ours = bench.run("pyobjstore", cache_times, True, dtype, needs=["torch"])
-    lmdb = bench.run("LMDB", cache_times, False, dtype, needs=["torch", "lmdb"])
+@pytest.mark.parametrize("label", SAMPLES)
+def test_cache(bench, label):
+    ours = bench.run("pyobjstore", cache_times, True, *SAMPLES[label], needs=["torch"])
+    lmdb = bench.run("LMDB", cache_times, False, *SAMPLES[label], needs=["torch", "lmdb"])
     bench.row(f"CachedDataset, hit, {label}", ours["hit"], [lmdb["hit"]], target=2)
     bench.row(f"CachedDataset, miss, {label}", ours["miss"], [lmdb["miss"]], target=1)
 
@@ -172,7 +174,7 @@ def step_times_on_two_hosts():
             on(host, "ip link set link0 up")
             on(host, f"tc qdisc add dev link0 root tbf rate {LINK} burst 256kb latency 50ms")
         try:
-            return step_times(1024, 2, [first.pid] * 4 + [second.pid] * 4)
+            return step_times(1024, 1, [first.pid] * 4 + [second.pid] * 4)
         finally:
             first.kill(), second.kill()
 
@@ -189,5 +191,5 @@ def test_hook(bench, label, width, steps, target):
 @pytest.mark.skipif(os.geteuid() != 0, reason="needs root, for network namespaces")
 def test_hook_across_hosts(bench):
     times = bench.run("pyobjstore", step_times_on_two_hosts, needs=["torch", "ip", "tc"])
-    name = "DDP step, 2 hosts of 4 ranks, 1 Gbit/s, 25 MB of gradients"
+    name = "DDP step, 2 hosts of 4 ranks, 200 Mbit/s, 25 MB of gradients"
     bench.row(name, times["pyobjstore"], [times["gloo"].named("gloo")], target=1.3)

@@ -19,6 +19,7 @@ import numpy as np
 import torch
 
 import pyobjstore
+from pyobjstore._codecs import plain
 from pyobjstore.torch import _internals
 from pyobjstore.torch._pickling import ByNamePickler
 
@@ -77,8 +78,10 @@ def _stacks_as_bytes(sample: Any, first: Any) -> bool:
     )
 
 
-def serialize(batch: Any) -> pyobjstore.Serialized:
-    """Seals the blocks that `batch` uses."""
+def message_for(batch: Any) -> Any:
+    """What to put in a queue. It seals the blocks that `batch` uses."""
+    if plain.dumps(batch) is not None:  # such as indexes, which a queue passes in one step
+        return batch
     return pyobjstore.serialize(batch, pickler=_BatchPickler)
 
 

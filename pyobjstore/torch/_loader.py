@@ -64,12 +64,12 @@ class _Queue(pyobjstore.Queue[Any]):
 
     def put(self, value: Any, block: bool = True, timeout: float | None = None) -> None:
         try:
-            super().put(_batches.serialize(value), block, timeout)
+            super().put(_batches.message_for(value), block, timeout)
         except Exception:
             if torch.utils.data.get_worker_info() is None:
                 raise
             error = _internals.ExceptionWrapper(where="while a DataLoader worker sent a batch")
-            super().put(_batches.serialize((value[0], error)), block, timeout)
+            super().put(_batches.message_for((value[0], error)), block, timeout)
 
     def cancel_join_thread(self) -> None:
         """torch calls this and `close` for the thread and the pipe of a multiprocessing queue."""

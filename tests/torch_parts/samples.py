@@ -133,14 +133,14 @@ def slow(index):
 class Holdings:
     """Has what a dataset may bring to a spawned worker, and reports on it from there."""
 
-    def __init__(self, context, shared_array):
+    def __init__(self, context, shared_array, cached):
         self.array = np.arange(2_000_000)
         self.tensor = torch.arange(2_000_000)
         self.row = self.tensor[5:]
         self.many = [torch.tensor([index]) for index in range(300)]
         self.flags = torch.zeros(4).share_memory_()
         self.count = context.Value("i")
-        self.shared_array = shared_array
+        self.shared_array, self.cached = shared_array, cached
 
     def __len__(self):
         return 4
@@ -148,7 +148,7 @@ class Holdings:
     def __getitem__(self, index):
         with self.count.get_lock():
             self.count.value += 1
-        self.flags[index] = self.shared_array[index] = 1
+        self.flags[index] = self.shared_array[index] = self.cached[index]
         self.array[index] = -1
         files = [file_at(address) for address in (self.array.ctypes.data, self.tensor.data_ptr())]
         row_starts_at = self.row.data_ptr() - self.tensor.data_ptr()

@@ -10,7 +10,7 @@ import pytest
 torch = pytest.importorskip("torch")
 
 import pyobjstore  # noqa: E402
-from pyobjstore.torch import DataLoader  # noqa: E402
+from pyobjstore.torch import CachedDataset, DataLoader  # noqa: E402
 from tests import namespaces  # noqa: E402
 from tests.support import eventually, run_script  # noqa: E402
 from tests.torch_parts import samples  # noqa: E402
@@ -58,15 +58,17 @@ def test_other_start_methods_give_the_same(method, leftovers):
     assert leftovers() == (0, 0)
 
 
-def test_spawned_workers_share_the_datasets_arrays(leftovers):
+def test_spawned_workers_share_the_datasets_arrays(leftovers, store):
     context = multiprocessing.get_context("spawn")
-    dataset = samples.Holdings(context, pyobjstore.SharedArray(4, store=pyobjstore.Store()))
+    dataset = samples.Holdings(
+        context, pyobjstore.SharedArray(4, store=store), CachedDataset([1] * 4, store=store)
+    )
     reports = list(DataLoader(dataset, None, num_workers=2, multiprocessing_context=context))
     assert reports == [reports[0]] * 4
     assert "pyobjstore" in reports[0][0] and "pyobjstore" in reports[0][1]
     assert reports[0][2:] == [404, 40]
     assert dataset.count.value == 4 and dataset.flags.all() and dataset.shared_array.array.all()
-    assert dataset.array[0] == 0 and not dataset.tensor.is_shared()
+    assert dataset.cached.nbytes and dataset.array[0] == 0 and not dataset.tensor.is_shared()
     assert leftovers() == (0, 0)
 
 
@@ -126,9 +128,10 @@ def test_errors_are_torchs(make, options, leftovers):
     assert leftovers() == (0, 0)
 
 
-def test_a_batch_that_cannot_be_pickled_raises():
+def test_a_batch_that_cannot_be_pickled_raises(leftovers):
     with pytest.raises(pyobjstore.SerializationError, match="lock"):
         next(iter(DataLoader(range(4), num_workers=1, collate_fn=lambda _: threading.Lock())))
+    assert leftovers() == (0, 0)
 
 
 def test_pin_memory_without_an_accelerator_warns_as_torch_does(monkeypatch):
