@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import pyobjstore
 from pyobjstore import InvalidArgumentError, Ref
 from pyobjstore._codecs import script
+from pyobjstore._tasks.sending import JOB_STORE
 from pyobjstore.trials._aliases import SHORT, is_branch, is_link, keep_aliases
 from pyobjstore.trials._values import ATOMS, INT_LIMIT, plain
 
@@ -79,7 +80,7 @@ class _Pickler(pickle.Pickler):
         if isinstance(obj, Ref):
             self.refs.append(obj)
             return "ref", len(self.refs) - 1
-        serialized = pyobjstore.serialize(obj)
+        serialized = pyobjstore.serialize(obj, store=JOB_STORE)
         if serialized.nbytes < _LARGE_BYTES and not serialized.refs:
             return "inline", serialized.tobytes()
         self.refs.append(self._store(serialized))

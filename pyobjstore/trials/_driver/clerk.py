@@ -47,6 +47,8 @@ class Clerk:
         for path, ref in self.records.save_objects(packed):
             self.saver.submit_object(path, ref)
             self._late_objects.append(path)
+        for ref in packed.refs:
+            self.saver.homes.note_saved(ref, self.records.path_of(ref))
         return packed
 
     def reload(self, live: LiveTrial) -> None:
@@ -65,6 +67,9 @@ class Clerk:
 
     def load_config(self, config: dict[str, Any] | SavedConfig) -> PackedConfig:
         packed = config.load(self._loaded) if isinstance(config, SavedConfig) else self.pack(config)
+        if isinstance(config, SavedConfig):
+            for ref, path in zip(packed.refs, config.paths, strict=True):
+                self.saver.homes.note_saved(ref, path)
         self._loaded = dict(list(self._loaded.items())[-_LOADED_OBJECTS:])
         return packed
 

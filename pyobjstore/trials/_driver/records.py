@@ -166,6 +166,9 @@ class Records:
                 self._object_paths[ref.token] = path
         return refused
 
+    def path_of(self, ref: Ref[Any]) -> str:
+        return self._object_paths[ref.token]
+
     def add_trial(self, config: dict[str, Any], packed: PackedConfig, **fields: Any) -> Trial:
         trial = Trial(self.directory, self.next_number, self.goal)
         trial._records = []

@@ -15,6 +15,7 @@ from pyobjstore import Error, Ref, StoreFullError, load
 from pyobjstore._system.text import printable
 from pyobjstore.errors import ExperimentError
 from pyobjstore.trials._folder.files import Cancelled, save_object
+from pyobjstore.trials._folder.homes import Homes
 from pyobjstore.trials._folder.layout import CheckpointFile, checkpoint_files
 
 _TRIES = 3
@@ -84,6 +85,7 @@ class Saver:
         self._keep = keep
         self._warn = warn
         self._changed = changed
+        self.homes = Homes(changed)
         self._condition = threading.Condition()
         self._queues: dict[str, deque[_File]] = {}  # by trial folder, or an object's path; they take turns
         self._writing: str | None = None
@@ -210,7 +212,8 @@ class Saver:
         for attempt in range(1 if self._trouble else _TRIES):
             time.sleep(attempt * _RETRY_SECONDS)
             try:
-                save_object(file.ref, file.path, self._check)
+                save = self.homes.save_checkpoint if file.kind == "checkpoint" else save_object
+                save(file.ref, file.path, self._check)
             except Exception as error:
                 cause = getattr(error, "strerror", None) or error
                 self._warn(f"Cannot save a {file.kind} ({cause}). The run goes on, and retries.")
@@ -220,6 +223,8 @@ class Saver:
                     self._best_on_disk[folder] = file.path
                 self._delete_old(folder)
                 self._changed(file.path)
+                if file.kind == "checkpoint":
+                    self.homes.remove_unused(folder)
                 return True
         self._trouble = True
         return False

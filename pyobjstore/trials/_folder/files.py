@@ -10,7 +10,7 @@ from collections.abc import Callable
 from typing import Any
 
 import pyobjstore
-from pyobjstore._system import atomic_files
+from pyobjstore._system import atomic_files, lazy
 
 _RETRY_SECONDS = 0.5
 _CHUNK_BYTES = 16 << 20
@@ -84,11 +84,19 @@ class _ChunkedStream(io.RawIOBase):
             return written
 
 
-def save_object(ref: pyobjstore.Ref[Any], path: str, check: Callable[[], None] = lambda: None) -> None:
-    """Save durably. `check` is called often, and raises to abandon the file."""
+def save_object(
+    ref: pyobjstore.Ref[Any],
+    path: str,
+    check: Callable[[], None] = lambda: None,
+    save_apart: Callable[[pyobjstore.Ref[Any]], str] | None = None,
+) -> None:
+    """Save durably. `check` is called often, and raises to abandon the file. homes.py has `save_apart`."""
     with whole_file(path) as descriptor:
         stream: Any = _ChunkedStream(descriptor, check)
-        pyobjstore.save(ref, stream)
+        if save_apart is None:
+            pyobjstore.save(ref, stream)
+        else:
+            lazy.module("pyobjstore.datasets._files").save_with_homes_apart(ref, stream, save_apart)
         os.fsync(descriptor)
         check()
 

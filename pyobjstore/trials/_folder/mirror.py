@@ -13,9 +13,9 @@ import time
 from collections.abc import Callable
 from typing import IO, Any
 
-from pyobjstore import InvalidArgumentError
+from pyobjstore import InvalidArgumentError, StoreError
 from pyobjstore.errors import ExperimentExistsError
-from pyobjstore.trials._folder import layout
+from pyobjstore.trials._folder import homes, layout
 from pyobjstore.trials._folder.files import Cancelled, whole_file
 
 _CHUNK_BYTES = 8 << 20
@@ -38,6 +38,7 @@ class Mirror:
         self._dirty: set[str] = set()  # folders
         self._active: Callable[[], list[str]] = list
         self._copied: dict[str, dict[str, tuple[int, int]]] = {}  # by folder and name: size and time
+        self._unused_homes: set[str] = set()  # to delete once the checkpoints that named them are gone
         self._id = ""
         self._claimed = False
         self._resumed: set[str] = set()
@@ -182,6 +183,9 @@ class Mirror:
     def _copy_changes(self, folders: set[str]) -> None:
         """Events are read first and written last, so that the mirror has whatever they speak of."""
         events_size = os.path.getsize(f"{self._directory}/{layout.EVENTS}")
+        objects = f"{self._directory}/{layout.OBJECTS}"
+        shared = filter(homes.is_home, self._copied.get(objects, ()))
+        self._unused_homes = {name for name in shared if not os.path.exists(f"{objects}/{name}")}
         with self._lock:
             folders |= self._dirty
             self._dirty = set()
@@ -190,6 +194,10 @@ class Mirror:
         for folder in sorted(folders):
             self._copy_folder(folder)
             folders.discard(folder)
+        for name in self._unused_homes:
+            with contextlib.suppress(FileNotFoundError):
+                self._fs.delete_file(self._remote(f"{objects}/{name}"))
+            self._copied.get(objects, {}).pop(name, None)
         with contextlib.suppress(FileNotFoundError):
             self._copy_file(self._directory, layout.RESULTS_CSV)
         self._copy_file(self._directory, layout.EVENTS, events_size)
@@ -218,18 +226,30 @@ class Mirror:
                 self._copy_folder(entry.path)
             elif entry.is_file() and not entry.name.endswith(layout.PARTIAL):
                 try:
+                    if layout.is_checkpoint(entry.name):
+                        self._copy_homes_of(entry.path)
                     self._copy_file(folder, entry.name)
                 except FileNotFoundError:
                     if os.path.exists(entry.path):
                         self._copied.pop(folder)  # it is the mirror's folder that has gone
                         raise
                     vanished = True
+                    self._unused_homes.clear()
         copied = self._copied[folder]
         # An old checkpoint goes only when its successor is there.
         for name in [] if vanished else set(filter(_is_trial_file, copied)) - {e.name for e in entries}:
             with contextlib.suppress(FileNotFoundError):
                 self._fs.delete_file(self._remote(f"{folder}/{name}"))
             del copied[name]
+
+    def _copy_homes_of(self, checkpoint: str) -> None:
+        """They go first, so that every checkpoint in the mirror can be loaded."""
+        objects = f"{self._directory}/{layout.OBJECTS}"
+        with contextlib.suppress(StoreError):  # a damaged file is copied as it is
+            needed = homes.homes_of(checkpoint)
+            self._unused_homes -= needed
+            if not needed <= self._copied.get(objects, {}).keys():
+                self._copy_folder(objects)
 
     def _copy_file(self, folder: str, name: str, size: int | None = None) -> None:
         copied = self._copied.setdefault(folder, {})

@@ -111,7 +111,7 @@ def bring_here(message: Any) -> Any:
             draft.write(0, message.frame)
         return message.report._replace(checkpoint=draft.ref)
     if (checkpoint := _checkpoint_of(message)) is not None:
-        checkpoint.frame()
+        checkpoint._stored()
     return message
 
 

@@ -138,7 +138,7 @@ class Seat:
         for ref in self._inputs.values():
             if ref.is_remote:
                 with contextlib.suppress(ObjectNotFoundError):  # a stale Ref is the trial's own failure
-                    ref.frame()
+                    ref._stored()
 
     def _end_worker(self, *, kill: bool) -> None:
         worker, self._worker = self._worker, None
