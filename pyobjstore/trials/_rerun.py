@@ -15,7 +15,6 @@ import zlib
 from typing import TYPE_CHECKING
 
 from pyobjstore import InvalidArgumentError
-from pyobjstore._system import procfs
 
 if TYPE_CHECKING:
     from pyobjstore._tasks.workers import Worker
@@ -29,28 +28,26 @@ _EXPLANATION = (
 )
 
 
-def variables(launcher: int | None) -> dict[str, str]:
-    """For the environment of a trial. `launcher` is the parent of its worker, if it has one."""
-    return {VARIABLE: json.dumps([*_command(), os.environ.get("LOCAL_RANK"), launcher])}
+def mark(*, is_worker: bool) -> None:
+    """Tells the programs that this process starts that they come from a trial."""
+    worker = os.getpid() if is_worker else None
+    os.environ[VARIABLE] = json.dumps([*_command(), os.environ.get("LOCAL_RANK"), worker])
 
 
 def refuse() -> None:
     """Raises if this process is such a copy. A trial may run a sweep itself, or by another command."""
     if VARIABLE not in os.environ or multiprocessing.parent_process() is not None:
         return
-    script, arguments, rank, launcher = json.loads(os.environ[VARIABLE])
+    script, arguments, rank, worker = json.loads(os.environ[VARIABLE])
     own_script, own_arguments = _command()
     if (
         script
         and script == own_script
         and (arguments == own_arguments or rank != os.environ.get("LOCAL_RANK"))
     ):
-        with contextlib.suppress(OSError):
-            pid = os.getpid() if procfs.own_pid() == os.getpid() else 0  # else /proc has other numbers
-            while pid and (parent := procfs.parent_of(pid)) != launcher:
-                pid = parent
-            if pid:
-                os.kill(pid, _SIGNAL)
+        if worker is not None:
+            with contextlib.suppress(OSError):
+                os.kill(worker, _SIGNAL)
         raise InvalidArgumentError(_EXPLANATION)
 
 

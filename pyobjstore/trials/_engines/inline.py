@@ -65,7 +65,7 @@ class InlineEngine(Engine):
         self._inbox: deque[Any] = deque()
         self._is_working = False
         self._outer_mark = os.environ.get(_rerun.VARIABLE)
-        os.environ.update(_rerun.variables(None))
+        _rerun.mark(is_worker=False)
 
     def room(self) -> bool:
         return self._worker is None and not self._is_working

@@ -44,8 +44,7 @@ class LocalEngine(Engine):
     def launch(self) -> Worker:
         # The emptiest devices first: trials share one only when they must.
         devices = sorted(self._gpu_users, key=self._gpu_users.__getitem__)[: self._gpus_each]
-        env = {gpus.VARIABLE: ",".join(devices), **_rerun.variables(self._launcher.pid)}
-        worker = self._launcher.start(loop.serve, env=env)
+        worker = self._launcher.start(loop.serve, env={gpus.VARIABLE: ",".join(devices)})
         self._workers[worker] = devices
         self._gpu_users.update(devices)
         self._selector.register(worker, selectors.EVENT_READ)

@@ -11,6 +11,7 @@ import time
 from typing import Any
 
 from pyobjstore._tasks.workers import reseed
+from pyobjstore.trials import _rerun
 from pyobjstore.trials._folder.layout import OUTPUT
 from pyobjstore.trials._messages import Begun, Channel, Ended, Output, Ready, Start
 from pyobjstore.trials._worker.attempt import attempt
@@ -69,6 +70,7 @@ def _serve_as_rank(channel: Channel, start: Start, rank: int) -> None:
 
 
 def _set_up(channel: Channel) -> Capture:
+    _rerun.mark(is_worker=True)
     faulthandler.enable(2)  # a crash in native code leaves its Python stack in the trial's log
     with contextlib.suppress(OSError):  # a batch process that wakes does not push the driver off its core
         if os.sched_getscheduler(0) == os.SCHED_OTHER:

@@ -39,7 +39,7 @@ class Ranks:
         if self._launcher is None:
             threads = max(1, int(os.environ.get("OMP_NUM_THREADS", 1)) // start.ranks)
             self._launcher = Launcher([self._serve.__module__], threads=threads)
-        variables = _variables(start) | _rerun.variables(self._launcher.pid)
+        variables = _variables(start)
         processes: list[Worker] = []
         try:
             for rank in range(start.ranks):

@@ -114,8 +114,8 @@ class Seat:
     def _obey(self, command: Any) -> None:
         if isinstance(command, Launch):
             self._worker_number = command.worker
-            hidden = {} if self._plan.uses_gpus else {gpus.VARIABLE: ""}  # else Ray has set it
-            self._worker = self._launcher.start(loop.serve, env=hidden | _rerun.variables(self._launcher.pid))
+            hidden = None if self._plan.uses_gpus else {gpus.VARIABLE: ""}  # else Ray has set it
+            self._worker = self._launcher.start(loop.serve, env=hidden)
         elif isinstance(command, Dismiss):
             self._end_worker(kill=command.kill)
         elif isinstance(command, Leave):
