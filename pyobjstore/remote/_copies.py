@@ -187,13 +187,16 @@ def _copy_of_whole(home: Token) -> Ref[Any] | None:
 
 
 def _is_here(token: Token) -> bool:
-    if _original(token) is not None:
-        return True
+    return _original(token) is not None or copy_of(token) is not None
+
+
+def copy_of(token: Token) -> Ref[Any] | None:
+    """This machine's finished copy."""
     with contextlib.suppress(ObjectNotFoundError):
-        return bool(job_store().find(origins.copy_name(token)))
+        return job_store().find(origins.copy_name(token))
     with contextlib.suppress(ObjectNotFoundError):
-        return _noted(origins.machine_store().find(_note_name(token))) is not None
-    return False
+        return _noted(origins.machine_store().find(_note_name(token)))
+    return None
 
 
 def _keep(note: Ref[Any]) -> None:

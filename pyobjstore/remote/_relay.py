@@ -1,7 +1,7 @@
 """The relay's side: a machine that serves passes an object on while it is still arriving.
 
 Only its maker can read a draft. If the job's server runs in another process than the fetch, it gets the
-blocks through a Unix socket that the fetch opens. Once the copy is sealed, the server reads it by its name.
+blocks through a Unix socket that the fetch opens. Once the copy is sealed, the server reads that.
 """
 
 from __future__ import annotations
@@ -18,8 +18,10 @@ from collections.abc import Callable, Iterator
 from multiprocessing.connection import Connection
 from typing import Any
 
-from pyobjstore import Error, FrameDraft, job_store, origins
+from pyobjstore import Error, FrameDraft, Ref, origins
 from pyobjstore.remote import _wire
+
+_CopyOf = Callable[[origins.Token], Ref[Any] | None]
 
 _FETCH_ID_BYTES = 16
 _PEER = struct.Struct("iII")  # pid, user, group
@@ -95,7 +97,7 @@ def offered(arrival: Arrival, token: origins.Token) -> Iterator[_wire.Relay | No
     ):
         yield None
         return
-    subject = arrival.fetch + origins.copy_name(token).encode()
+    subject = arrival.fetch + origins.encode((token.original or token)._replace(source=None)).encode()
     with socket.socket(socket.AF_UNIX) as listener:
         listener.bind(_socket_name(arrival.fetch))
         listener.listen()
@@ -110,21 +112,25 @@ def offered(arrival: Arrival, token: origins.Token) -> Iterator[_wire.Relay | No
             listener.shutdown(socket.SHUT_RDWR)
 
 
-def blocks_for(permit: bytes, offset: int, endpoint: origins.Endpoint) -> Iterator[Any] | None:
+def blocks_for(
+    permit: bytes, offset: int, endpoint: origins.Endpoint, copy_of: _CopyOf
+) -> Iterator[Any] | None:
     """In the server's process. None if this job did not issue the permit."""
     signature, subject = permit[: _wire.DIGEST_BYTES], permit[_wire.DIGEST_BYTES :]
     if not hmac.compare_digest(signature, _signature(endpoint, subject)):
         return None
-    return _blocks(subject[:_FETCH_ID_BYTES], subject[_FETCH_ID_BYTES:].decode(), offset)
+    return _blocks(
+        subject[:_FETCH_ID_BYTES], origins.decode(subject[_FETCH_ID_BYTES:].decode()), offset, copy_of
+    )
 
 
-def _blocks(fetch: bytes, copy_name: str, offset: int) -> Iterator[Any]:
+def _blocks(fetch: bytes, token: origins.Token, offset: int, copy_of: _CopyOf) -> Iterator[Any]:
     arrival = _arrivals.get(fetch)
     for block in arrival.blocks(offset) if arrival else _blocks_of_another_process(fetch, offset):
         yield block
         offset += len(block)
-    if arrival is None or offset < arrival.nbytes:
-        frame = job_store().find(copy_name)._stored()
+    if offset < token.nbytes and (copy := copy_of(token)) is not None:
+        frame = copy._stored()
         size = _wire.block_bytes(len(frame))
         yield from (frame[start : start + size] for start in range(offset, len(frame), size))
 

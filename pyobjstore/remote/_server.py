@@ -22,6 +22,7 @@ from pyobjstore import Error, InvalidArgumentError, ObjectNotFoundError, Ref, St
 from pyobjstore._system import checks
 from pyobjstore.remote import _client, _relay, _wire
 from pyobjstore.remote._broadcasts import Broadcast, Broadcasts
+from pyobjstore.remote._copies import copy_of
 from pyobjstore.remote._wire import Description
 
 _Path = str | os.PathLike[str]
@@ -164,7 +165,7 @@ class _Service(flight.FlightServerBase):  # type: ignore[misc]
         # "Ticket" is Flight's word for a request's bytes.
         right, is_permit, offset = _wire.parse_read_request(request.ticket)
         if is_permit:
-            if (blocks := _relay.blocks_for(right, offset, self._open_endpoint())) is None:
+            if (blocks := _relay.blocks_for(right, offset, self._open_endpoint(), copy_of)) is None:
                 raise flight.FlightUnauthorizedError("this server did not issue that permit")
             return flight.GeneratorStream(_SCHEMA, self._relayed_batches(blocks))
         token = self._admit(right)

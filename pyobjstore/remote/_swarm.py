@@ -130,7 +130,7 @@ class Swarm:
         if seconds <= 0 or (missing and seconds < self._lap_seconds(gained)):
             return
         member.lap, rate = None, gained / seconds
-        if source is self._origin:
+        if source is self._origin and not member.slow_laps:  # or the slow would come to set the pace
             self._origin_rates.pop(member, None)
             self._origin_rates = dict([*self._origin_rates.items(), (member, rate)][-_PACE_READERS:])
         if missing <= rate * _LAP_SECONDS or member.failures >= _FAILURES_MAX:

@@ -12,6 +12,9 @@ DoAction "digests"    for a token and the number of a block: the digests of some
 DoGet, of an origin   the frame from an offset, in batches of one uint8 column, with a checksum as metadata
 DoGet, of a relay     the same for a permit: a block to a batch, no checksums, empty batches while it waits
 
+The children of an object that borrows bytes end with its homes, and then with a token for its own stored
+bytes. That one is read in its place.
+
 A *checksum* is quick, and catches faults between two machines. A *digest* is cryptographic and comes
 straight from the origin, so that not even a relay that means to can change a block.
 """

@@ -77,6 +77,26 @@ def test_ray_tasks_on_one_node_share_one_copy(ray, cable, tmp_path):
     assert 8 * MIB < cable.carried < 9 * MIB
 
 
+def test_a_plain_task_on_another_node_is_retried_and_may_answer_with_an_unfetched_ref(ray, tmp_path):
+    @ray.remote(max_retries=1, resources={"first": 1})
+    def task(fetched, unfetched):
+        assert fetched.get() == "fetched"
+        if not (tmp_path / "died").exists():
+            (tmp_path / "died").touch()
+            os._exit(1)
+        return unfetched
+
+    with pyobjstore.serve(LOOPBACK):
+        refs = [pyobjstore.put("fetched"), pyobjstore.put("unfetched")]
+        tokens = [ref.token for ref in refs]
+        result = task.remote(refs.pop(0), refs.pop())
+        read = ray.remote(resources={"first": 1})(lambda ref: ref.get())
+        assert [ray.get(read.remote(result)) for _ in range(2)] == ["unfetched"] * 2
+        assert ray.get(result).get() == "unfetched"
+        del result
+        eventually(lambda: not any(pyobjstore.Ref.from_token(token).exists() for token in tokens), 30)
+
+
 def test_data_reaches_each_node_once_and_the_run_leaves_nothing_behind(run, cable, through_cable, tmp_path):
     def train(config, data):
         meet(tmp_path, 3)
@@ -304,23 +324,3 @@ def test_without_a_cluster_a_local_one_is_started_from_total_and_stopped_even_by
     """
     with offline():
         run_script(script, tmp_path / "run", timeout=180)
-
-
-def test_a_plain_task_on_another_node_is_retried_and_may_answer_with_an_unfetched_ref(ray, tmp_path):
-    @ray.remote(max_retries=1, resources={"first": 1})
-    def task(fetched, unfetched):
-        assert fetched.get() == "fetched"
-        if not (tmp_path / "died").exists():
-            (tmp_path / "died").touch()
-            os._exit(1)
-        return unfetched
-
-    with pyobjstore.serve(LOOPBACK):
-        refs = [pyobjstore.put("fetched"), pyobjstore.put("unfetched")]
-        tokens = [ref.token for ref in refs]
-        result = task.remote(refs.pop(0), refs.pop())
-        read = ray.remote(resources={"first": 1})(lambda ref: ref.get())
-        assert [ray.get(read.remote(result)) for _ in range(2)] == ["unfetched"] * 2
-        assert ray.get(result).get() == "unfetched"
-        del result
-        eventually(lambda: not any(pyobjstore.Ref.from_token(token).exists() for token in tokens), 30)

@@ -88,6 +88,23 @@ def test_the_server_passes_on_what_another_process_of_its_job_fetches(network, t
         network.remove(relay)
 
 
+def test_a_finished_relay_passes_on_an_object_that_borrows_and_the_bytes_that_it_borrows(network):
+    origin, relay, reader, *_ = network.hosts
+    message, total = origin(
+        "home = put(data(n)); ref = put([home.get(), data(n, 1)]); send(ref), sum(ref.get()).sum()",
+        n=3_000_000,
+    )
+    assert relay("ref = receive(m); sum(ref.get()).sum()", m=message) == total
+    before = relay.sent()
+    origin("""
+        from pyobjstore.remote._swarm import Swarm
+        mock.patch.object(Swarm, "_best_source", lambda swarm, *_, **__: [*swarm._sources()][-1]).start(); 0
+    """)
+    reader("server.close()")
+    assert reader("sum(get(receive(m))).sum()", m=message) == total
+    assert relay.sent() - before > 6_000_000
+
+
 SPOILED = """
     def spoiled(*args, real=_relay._blocks):
         count = 0

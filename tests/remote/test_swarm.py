@@ -35,6 +35,10 @@ def test_a_hundred_hosts_with_faults():
     assert with_faults(100, 1 << 30, 125e6, seed=0, dead=0.03, slow=0.03).transfers < 2
 
 
+def test_slow_hosts_that_read_from_the_idle_origin_do_not_come_to_set_the_pace():
+    assert with_faults(300, 1 << 30, 1.25e8, seed=0, slow=0.1).transfers < 4
+
+
 def test_a_chain_too_long_for_its_object_breaks_up():
     assert simulate(600, 4 << 20, RATE).seconds < 600 * (64 << 10) / RATE
 
