@@ -1,11 +1,13 @@
 """One object to many hosts at once. Hosts are network namespaces, on links of limited rate."""
 
 import os
+import tempfile
 import time
 
 from benchmarks.contender import ROOT
 
 HOSTS = int(os.environ.get("BENCH_HOSTS", 16))
+NODES = 4
 RATE = int(float(os.environ.get("BENCH_MBIT", 100)) * 1e6 / 8)
 NBYTES = int(3.6 * RATE)  # 45 MB at 100 Mbit/s
 NEEDS = ["unshare", "nsenter"]
@@ -84,6 +86,50 @@ def ray_broadcasts():
         )
         one = head("broadcast(readers[:1], data(n, 0))", n=NBYTES)
         return {"one": one, "many": head("broadcast(readers, data(n, 1))", n=NBYTES)}
+
+
+def ours_experiment_start():
+    """What the data adds to an experiment whose trials wait until one runs on each node, of one transfer."""
+    from tests.remote.network import Network
+
+    with Network(RATE) as network, tempfile.TemporaryDirectory() as folder:
+        head, *nodes = network.add_hosts(1 + NODES, PYTHONPATH=ROOT)
+        head("server = pyobjstore.serve(address)")
+        nodes[0]("import pyobjstore.remote")
+        one, _ = broadcast(head, nodes[:1], 0)
+        network.start_ray(head, nodes)
+        head(
+            """
+            from pyobjstore import trials
+            server.close()
+
+            def train(config, array, place):
+                open(f"{place}/{config['number']}", "w").close()
+                while len(os.listdir(place)) < count:
+                    time.sleep(0.02)
+                return {"sum": array.sum()}
+
+            def experiment(nbytes, place):
+                os.mkdir(place)
+                params, started = {"array": data(nbytes), "place": place}, time.monotonic()
+                configs = [{"number": number} for number in range(count)]
+                results = trials.run(train, configs, params=params, engine="ray", directory=f"{place}-run")
+                assert [trial.metrics["sum"] for trial in results] == [params["array"].sum()] * count
+                return time.monotonic() - started
+            """,
+            count=NODES,
+        )
+        _, bare, loaded = (
+            head("experiment(n, place)", n=nbytes, place=f"{folder}/{turn}")
+            for turn, nbytes in enumerate((8, 8, NBYTES))
+        )
+    return {"added": 100 * (loaded - bare) / one, "bare": bare}
+
+
+def test_experiment_start(bench):
+    ours = bench.run("pyobjstore", ours_experiment_start, needs=["ray", *NEEDS])
+    bench.row(f"An experiment on {NODES} nodes, without data", ours["bare"])
+    bench.row("What its data adds, of one host's time", ours["added"], unit="%", limit=150)
 
 
 def test_broadcast(bench):

@@ -138,12 +138,12 @@ def run(
     display = Progress(progress, goal, expected, may_redraw=engine != "inline")
     observers = Observers(on_report, on_finish, tensorboard, display.warn)
     options = _arguments.named_values(engine_options, "engine_options")
-    settings = EngineSettings(request, declared, display.warn, options)
+    mirror = None if sync_to is None else Mirror(sync_to, folder, sync_every, display.warn)
+    settings = EngineSettings(request, declared, display.warn, options, mirror)
     population = configs if isinstance(configs, Population) else None
     if resume and directory is None:
         display.warn("resume=True has nothing to resume without a directory, so this run starts afresh.")
 
-    mirror = None if sync_to is None else Mirror(sync_to, folder, sync_every, display.warn)
     changed = mirror.changed if mirror else lambda _: None
     signals = Signals()
     results = None

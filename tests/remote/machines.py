@@ -65,11 +65,12 @@ _INTERPRETER = """
         return eval(compile(ast.fix_missing_locations(ast.Expression(last)), "<test>", "eval"), globals())
 
     np.set_printoptions(legacy="1.25") if np.__version__ >= "2" else None
+    _answers, sys.stdout = sys.stdout, sys.stderr  # Ray prints its warnings
     for _line in sys.stdin:
         try:
-            print(repr((True, _obey(*ast.literal_eval(_line)))), flush=True)
+            print(repr((True, _obey(*ast.literal_eval(_line)))), file=_answers, flush=True)
         except BaseException:
-            print(repr((False, traceback.format_exc())), flush=True)
+            print(repr((False, traceback.format_exc())), file=_answers, flush=True)
 """
 
 

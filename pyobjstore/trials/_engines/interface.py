@@ -15,8 +15,8 @@ Rules for an engine:
 2. A worker may share neither memory nor files with the driver. Then `shares_files` is false, and its output
    comes as messages.
 3. A sender keeps a message's Refs until it has been answered, so an engine need not. Before poll() gives a
-   Report, its checkpoint must be held in the driver's own store: it counts only then. Fetch it outside
-   poll(); if that fails, the worker is Lost.
+   Report, its checkpoint, or a pointer to its upload, must be held in the driver's own store: it counts
+   only then. Fetch it outside poll(); if that fails, the worker is Lost.
 4. Only the constructor and close() may wait long. The driver makes all calls from one thread, never with a
    KeyboardInterrupt inside one but the constructor, and must get control back to stop within two seconds.
 5. Workers end when the driver does, even by SIGKILL.
@@ -30,6 +30,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from pyobjstore.trials._engines.resources import Amounts
+from pyobjstore.trials._folder.mirror import Mirror
 
 EXIT_SECONDS = 5.0  # for a dismissed worker's atexit handlers and threads
 
@@ -42,6 +43,7 @@ class EngineSettings:
     total: Amounts  # what the user says exists, over what is detected; often empty
     warn: Callable[[str], None]  # tells the user, once for each text; call it from the driver's thread
     options: Mapping[str, Any] = field(default_factory=dict)  # run(engine_options=...)
+    mirror: Mirror | None = None  # of sync_to
 
     def point_out_unused(self, gpus: int, place: str) -> None:
         if gpus and "gpu" not in self.request and self.total.get("gpu") != 0:

@@ -17,6 +17,7 @@ RESULTS_CSV = "results.csv"
 LOCK = "experiment.lock"
 OBJECTS = "objects"
 TRIALS = "trials"
+UPLOADS = "uploads"  # only at sync_to
 REQUESTS = "requests"
 
 CONFIG = "config.json"

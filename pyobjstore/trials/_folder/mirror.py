@@ -17,6 +17,7 @@ from pyobjstore import InvalidArgumentError, StoreError
 from pyobjstore.errors import ExperimentExistsError
 from pyobjstore.trials._folder import homes, layout
 from pyobjstore.trials._folder.files import Cancelled, whole_file
+from pyobjstore.trials._folder.uploads import Uploads
 
 _CHUNK_BYTES = 8 << 20
 _TOP_LEVEL = (layout.MANIFEST, layout.EVENTS, layout.RESULTS_CSV)
@@ -40,6 +41,7 @@ class Mirror:
         self._copied: dict[str, dict[str, tuple[int, int]]] = {}  # by folder and name: size and time
         self._unused_homes: set[str] = set()  # to delete once the checkpoints that named them are gone
         self._id = ""
+        self._uploads: Uploads | None = None
         self._claimed = False
         self._resumed: set[str] = set()
         self._finishing = threading.Event()
@@ -58,6 +60,11 @@ class Mirror:
     def _uploads_are_atomic(self) -> bool:
         """An object store shows a file only when it is complete, and moves one by copying it."""
         return self._fs.type_name in ("s3", "gcs")
+
+    def allow_uploads(self, nbytes_min: int) -> Uploads:
+        """Lets nodes write checkpoints of this size or more here by themselves."""
+        self._uploads = Uploads(self._target, self._directory, nbytes_min)
+        return self._uploads
 
     def changed(self, path: str) -> None:
         with self._lock:
@@ -85,7 +92,8 @@ class Mirror:
             self._thread.join(0.02)
         self._cancelled = True
         if not self._complete:
-            self._warn(f"The copy at sync_to is incomplete. {self._directory} has everything.")
+            but = "" if self._uploads is None else " but the uploaded checkpoints"
+            self._warn(f"The copy at sync_to is incomplete. {self._directory} has everything{but}.")
 
     def download(self) -> None:
         """Fill an empty folder from the mirror, if that has an experiment. The manifest comes last."""
@@ -131,13 +139,22 @@ class Mirror:
             folders, self._dirty = self._dirty, set()
         try:
             self._claim()
+            unneeded = self._unneeded_uploads()
             self._copy_changes(folders)
+            for path in unneeded:  # only now has the mirror no pointer to them either
+                self._fs.delete_file(path)
         except Exception as error:
             with self._lock:
                 self._dirty |= folders
             self._warn(f"Cannot sync to {self._root or 'sync_to'} ({error}). The run goes on, and retries.")
             return False
         return True
+
+    def _unneeded_uploads(self) -> list[str]:
+        if self._uploads is None:
+            return []
+        folder = self._remote(f"{self._directory}/{layout.UPLOADS}")
+        return self._uploads.unneeded(self._fs, folder, is_last=self._finishing.is_set())
 
     def _claim(self) -> None:
         """Checked at every pass, since the place may have been emptied or taken meanwhile."""

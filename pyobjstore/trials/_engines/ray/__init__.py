@@ -5,5 +5,5 @@
                <-- events ------------
     store      <-- objects, by Flight -->  store
 
-cluster.py joins or starts the cluster, and watches its nodes.
+cluster.py joins or starts the cluster, and watches its nodes. checkpoints.py keeps large ones on nodes.
 """

@@ -10,6 +10,7 @@ import contextlib
 import itertools
 import os
 import queue
+import re
 import sys
 import time
 from collections import deque
@@ -24,16 +25,29 @@ except ImportError as error:
     raise ImportError('engine="ray" needs Ray: pip install "pyobjstore[ray]"') from error
 
 from pyobjstore import InvalidArgumentError, ObjectNotFoundError, ResourceError, serve
+from pyobjstore.limits import parse_size
 from pyobjstore.remote import TransferError
 from pyobjstore.trials._engines.interface import EXIT_SECONDS, Engine, EngineSettings, Lost
 from pyobjstore.trials._engines.ray import protocol
+from pyobjstore.trials._engines.ray.checkpoints import Whereabouts
 from pyobjstore.trials._engines.ray.cluster import Cluster, Connection
-from pyobjstore.trials._engines.ray.protocol import CutOff, Dismiss, Launch, Leave, Plan, Seated
+from pyobjstore.trials._engines.ray.protocol import (
+    CutOff,
+    Dismiss,
+    Drop,
+    Kept,
+    Launch,
+    Leave,
+    Plan,
+    Seated,
+    StartFrom,
+)
 from pyobjstore.trials._engines.ray.seat import Seat
 from pyobjstore.trials._engines.resources import UNIT, Amounts, require, thread_count
-from pyobjstore.trials._messages import Begun
+from pyobjstore.trials._folder.uploads import Uploads
+from pyobjstore.trials._messages import Begun, Start
 
-_OPTIONS = ("address", "advertise", "host", "init", "port", "tls", "wait_for_nodes")
+_OPTIONS = ("address", "advertise", "host", "init", "port", "tls", "upload_from", "wait_for_nodes")
 _SPARE_SECONDS = 0.5  # how long a seat may be unwanted before it is given back
 _FETCHES_AT_ONCE = 8
 _REST_SECONDS = 5.0  # for a seat that could not reach the driver, so that its trial goes elsewhere
@@ -82,6 +96,8 @@ class RayEngine(Engine):
         require(declared, settings.total, "total=")
         self._warn = settings.warn
         self._waits_for_nodes = bool(options.get("wait_for_nodes"))
+        self._uploads = _allow_uploads(settings)
+        self._whereabouts: Whereabouts[_Seat] = Whereabouts()
         self._seats: set[_Seat] = set()
         # Listening to these again waits for the next poll, so that the driver's answer can share the call.
         self._unheard: set[_Seat] = set()
@@ -105,7 +121,7 @@ class RayEngine(Engine):
             )
             self._fetcher = ThreadPoolExecutor(_FETCHES_AT_ONCE, "trials-ray-fetch")
             stack.callback(self._fetcher.shutdown, wait=False, cancel_futures=True)
-            self._plan = _plan_seats(request, options.get("tls"))
+            self._plan = _plan_seats(request, options.get("tls"), self._uploads)
             self._seat_class = _SEAT_ACTOR.options(**self._cluster.actor_options())
             self._parts = stack.pop_all()
 
@@ -130,11 +146,17 @@ class RayEngine(Engine):
         return worker
 
     def send(self, worker: Hashable, message: Any) -> None:
+        place = self._whereabouts.find(message.checkpoint) if isinstance(message, Start) else None
+        if place and self._is_serving(place[0]):
+            message = StartFrom(message, place[1])
         if seat := self._seat_of.get(worker):
             self._tell(seat, message)
 
     def poll(self, timeout: float) -> list[tuple[Hashable, Any]]:
         events: list[tuple[Hashable, Any]] = []
+        for seat, token in self._whereabouts.take_unneeded():
+            if self._is_serving(seat):
+                self._tell(seat, Drop(token))
         while self._unheard:
             self._listen(self._unheard.pop())
         with contextlib.suppress(queue.Empty):
@@ -196,6 +218,9 @@ class RayEngine(Engine):
         now = time.monotonic()
         return [s for s in self._seats if s.worker is None and not s.leaving and s.rests_until <= now]
 
+    def _is_serving(self, seat: _Seat) -> bool:
+        return seat in self._seats and not seat.leaving
+
     def _give_back_spares(self) -> None:
         if len(self._seats) <= len(self._seat_of) + len(self._unseated):
             self._needed_all_at = time.monotonic()
@@ -249,14 +274,28 @@ class RayEngine(Engine):
                 self._fetcher.submit(lambda: self._inbox.put((seat, self._with_checkpoints(news))))
                 return
             news = self._with_checkpoints(news)
-        for worker, message in news:
+        for index, (worker, message) in enumerate(news):
             if isinstance(message, Seated):
                 seat.placed = True
+            elif isinstance(message, Kept):
+                self._note_kept(seat, message, news[index + 1][1])
             elif isinstance(message, Leave):
                 return self._remove(seat)
             elif worker == seat.worker:
                 events.append((worker, self._translate(seat, message)))
         self._unheard.add(seat)
+
+    def _note_kept(self, seat: _Seat, kept: Kept, report: Any) -> None:
+        if isinstance(report, _Undelivered):
+            return
+        self._whereabouts.add(report.checkpoint, seat, kept.token)
+        if self._uploads and kept.upload:
+            self._uploads.add(kept.upload, report.checkpoint)
+        elif kept.upload_error:
+            cause = re.sub(r"upload-\S+", "...", kept.upload_error)  # so that it is said once
+            self._warn(
+                f"A node cannot upload to sync_to ({cause}), so its checkpoint goes through the driver."
+            )
 
     def _with_checkpoints(self, news: list[tuple[int, Any]]) -> list[tuple[int, Any]]:
         """A seat's events, up to a checkpoint that cannot be brought here, which ends the seat."""
@@ -313,7 +352,15 @@ class RayEngine(Engine):
             events.append((self._unseated.popleft(), Lost(f"Ray could not start a worker: {error}")))
 
 
-def _plan_seats(request: Amounts, tls: Any) -> Plan:
+def _allow_uploads(settings: EngineSettings) -> Uploads | None:
+    if (size := settings.options.get("upload_from")) is None:
+        return None
+    if settings.mirror is None:
+        raise InvalidArgumentError("engine_options has 'upload_from', which needs a sync_to to upload to.")
+    return settings.mirror.allow_uploads(parse_size(size))
+
+
+def _plan_seats(request: Amounts, tls: Any, uploads: Uploads | None) -> Plan:
     """Paths are made absolute, since Ray's workers have another working directory."""
     variables = {}
     if timeout := os.environ.get("PYOBJSTORE_TIMEOUT"):
@@ -321,4 +368,12 @@ def _plan_seats(request: Amounts, tls: Any) -> Plan:
     if tls and (authority := os.environ.get("PYOBJSTORE_TLS_CA")):
         variables["PYOBJSTORE_TLS_CA"] = os.path.abspath(authority)
     files = None if tls is None else tuple(map(os.path.abspath, tls))
-    return Plan(thread_count(request), "gpu" in request, files, variables, list(sys.path), list(sys.argv))
+    return Plan(
+        thread_count(request),
+        "gpu" in request,
+        files,
+        variables,
+        list(sys.path),
+        list(sys.argv),
+        uploads.destination if uploads else None,
+    )

@@ -12,7 +12,8 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from pyobjstore import Error, Ref, job_store
-from pyobjstore.trials._messages import Report
+from pyobjstore.trials._folder.uploads import Destination
+from pyobjstore.trials._messages import Report, Start
 
 _ENCLOSED_BYTES = 64 * 1024  # Ray sends a result of over 100 KiB through its own store
 
@@ -26,6 +27,7 @@ class Plan(NamedTuple):
     variables: dict[str, str]  # the driver's settings for transfers, which a node's own override
     path: list[str]  # the driver's, for nodes that share its files
     argv: list[str]
+    uploads: Destination | None
 
 
 class Launch(NamedTuple):
@@ -48,6 +50,25 @@ class CutOff(NamedTuple):
     """The seat could not fetch what a trial needs."""
 
     error: Error
+
+
+class Kept(NamedTuple):
+    """From a seat: it keeps the checkpoint of the report that comes next, until it is told to Drop it."""
+
+    token: str
+    upload: str | None = None  # its name at sync_to, if the report has only a pointer to it
+    upload_error: str | None = None
+
+
+class Drop(NamedTuple):
+    token: str
+
+
+class StartFrom(NamedTuple):
+    """A Start, with the token of its checkpoint at the seat that keeps it."""
+
+    start: Start
+    token: str
 
 
 class _Pickler(pickle.Pickler):
@@ -93,9 +114,13 @@ class _Enclosed(NamedTuple):
     frame: bytes
 
 
+def is_large(checkpoint: Ref[Any]) -> bool:
+    return checkpoint.nbytes > _ENCLOSED_BYTES or bool(checkpoint.refs())
+
+
 def enclose(message: Any) -> Any:
     checkpoint = _checkpoint_of(message)
-    if checkpoint is None or checkpoint.nbytes > _ENCLOSED_BYTES or checkpoint.refs():
+    if checkpoint is None or is_large(checkpoint):
         return message
     return _Enclosed(message._replace(checkpoint=None), bytes(checkpoint.frame()))
 
@@ -111,7 +136,7 @@ def bring_here(message: Any) -> Any:
             draft.write(0, message.frame)
         return message.report._replace(checkpoint=draft.ref)
     if (checkpoint := _checkpoint_of(message)) is not None:
-        checkpoint._stored()
+        checkpoint.refs()  # which fetches it
     return message
 
 

@@ -15,19 +15,22 @@ from typing import Any
 
 import ray
 
-from pyobjstore import Error, ObjectNotFoundError, Ref, WorkerDiedError, serve
+from pyobjstore import Error, Ref, WorkerDiedError, origins, serve
 from pyobjstore._tasks.workers import Launcher, Worker
-from pyobjstore.remote import Server
+from pyobjstore.remote import Server, fetch_all
 from pyobjstore.trials import _rerun
 from pyobjstore.trials._engines import gpus
 from pyobjstore.trials._engines.interface import EXIT_SECONDS, Lost
+from pyobjstore.trials._engines.ray.checkpoints import Shelf, with_nearest_checkpoint
 from pyobjstore.trials._engines.ray.protocol import (
     CutOff,
     Dismiss,
+    Drop,
     Launch,
     Leave,
     Plan,
     Seated,
+    StartFrom,
     enclose,
     pack,
     split_number,
@@ -48,6 +51,7 @@ class Seat:
         self._plan = plan
         self._launcher = Launcher([loop.__name__], threads=plan.threads, learn_imports=True, argv=plan.argv)
         self._server: Server | None = None
+        self._shelf = Shelf(plan.uploads, self._token_of)
         self._worker: Worker | None = None
         self._worker_number = 0
         self._inputs: dict[str, Ref[Any]] = {}  # of the latest trial, by token
@@ -82,9 +86,11 @@ class Seat:
         return pack(events, self._token_of)
 
     def _token_of(self, ref: Ref[Any]) -> str:
-        if self._server is None:  # a node listens only once it has a large checkpoint to give
-            self._server = serve(ray.util.get_node_ip_address(), tls=self._plan.tls)
-        return self._server.token(ref)
+        return self._serve().token(ref)
+
+    def _serve(self) -> Server:
+        self._server = self._server or serve(ray.util.get_node_ip_address(), tls=self._plan.tls)
+        return self._server
 
     def _ref_of(self, token: str) -> Ref[Any]:
         self._named[token] = ref = self._inputs.get(token) or Ref.from_token(token)
@@ -118,6 +124,8 @@ class Seat:
             self._worker = self._launcher.start(loop.serve, env=hidden)
         elif isinstance(command, Dismiss):
             self._end_worker(kill=command.kill)
+        elif isinstance(command, Drop):
+            self._shelf.drop(command.token)
         elif isinstance(command, Leave):
             self._launcher.close()
             if self._server is not None:
@@ -125,20 +133,27 @@ class Seat:
             self._post(Leave())
         elif self._worker is not None:
             try:
-                if isinstance(command, Start):
-                    self._fetch_inputs()
+                if isinstance(command, Start | StartFrom):
+                    command = self._fetch_inputs(command)
                 self._worker.send(command)
             except Error as error:
                 self._end_worker(kill=True)
                 self._post(CutOff(error))
 
-    def _fetch_inputs(self) -> None:
+    def _fetch_inputs(self, command: Start | StartFrom) -> Start:
         """They are kept for the next trial, which mostly has the same, so they reach a node once."""
+        with contextlib.suppress(Error):  # then it only cannot pass them on to other nodes
+            self._serve()
         self._inputs, self._named = self._named, {}
-        for ref in self._inputs.values():
-            if ref.is_remote:
-                with contextlib.suppress(ObjectNotFoundError):  # a stale Ref is the trial's own failure
-                    ref._stored()
+        start = command if isinstance(command, Start) else with_nearest_checkpoint(command)
+        remote = [ref for ref in self._inputs.values() if ref.is_remote]
+        if isinstance(command, StartFrom) and start is not command.start:
+            remote = [ref for ref in remote if ref is not command.start.checkpoint]
+        copies = fetch_all([origins.decode(ref.token) for ref in remote])
+        for ref, copy in zip(remote, copies, strict=True):
+            if copy is not None:  # a stale Ref is the trial's own failure
+                ref.refs()  # which makes it hold the copy
+        return start
 
     def _end_worker(self, *, kill: bool) -> None:
         worker, self._worker = self._worker, None
@@ -146,4 +161,4 @@ class Seat:
             worker.close(0 if kill else EXIT_SECONDS)
 
     def _post(self, message: Any) -> None:
-        self._events.append((self._worker_number, message))
+        self._events += [(self._worker_number, each) for each in self._shelf.messages_for(message)]
