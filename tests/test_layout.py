@@ -18,7 +18,7 @@ PUBLIC = {
         ResourceError SerializationError Serialized SharedArray SharedFunction Stats Store StoreError
         StoreFullError StoreInfo WaitTimeoutError WorkerDiedError c_library check create delete describe
         deserialize explain find get get_include get_or_put job_store limits load names put register_type
-        save serialize serve share stats stores trim wait
+        save serialize serve share stats stores trim wait Queue ShutDown allocating
     """,
     "cli": "main",
     "collective": "Group",
@@ -29,22 +29,27 @@ PUBLIC = {
         SerializationError StoreError StoreFullError TransferError TrialError WaitTimeoutError
         WorkerDiedError
     """,
+    "joblib": "register",
     "limits": """
         MemoryCgroup cpu_count filesystem_type format_size is_in_ram memory_cgroup memory_limit parse_size
         ram_size
     """,
-    "ops": "CacheEntry Library build default_cache_dir list_cache load loadable_path prune_cache",
+    "ops": "CacheEntry Library build default_cache_dir list_cache load load_inline loadable_path prune_cache",
     "origins": """
         Endpoint HOST_MAX Source Token WEAK_PREFIX announce copy_name decode encode machine_store withdraw
+        serving_endpoint
     """,
     "registry": "Registry",
-    "remote": "Server TransferError end_tickets exists fetch serve take_ticket",
+    "remote": "Server TransferError end_tickets exists fetch fetch_all serve take_ticket",
     "tensorflow": "delete from_store load to_store",
+    "torch": "CachedDataset DataLoader allreduce_hook",
     "trials": """
         CurrentTrial DEFAULT_PARENT ExperimentError ExperimentExistsError ExperimentNotFoundError
         NoBestTrialError OptunaSearch Population Record Results Trial TrialError current last_checkpoint
-        load report run
+        load report run Files optimize
     """,
+    "trials/lightning": "ReportCallback",
+    "trials/transformers": "ReportCallback",
 }
 
 
