@@ -10,6 +10,7 @@ import pickle
 import queue
 import random
 import signal
+import subprocess
 import sys
 import threading
 import time
@@ -18,6 +19,7 @@ from concurrent.futures import ThreadPoolExecutor
 from fractions import Fraction
 from functools import partial
 from itertools import chain
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -274,6 +276,27 @@ def test_a_queue_goes_to_tasks_and_by_name_to_other_programs(store_name):
     )
     q = pyobjstore.Store(store_name).get("jobs")
     assert [q.get_nowait() for _ in range(3)] == ["global", "argument", "method"]
+
+
+def test_a_store_of_format_version_1_takes_queues(tmp_path):
+    subprocess.run(["tar", "-xf", Path(__file__).with_name("format-1.tar.xz"), "-C", tmp_path], check=True)
+    (tmp_path / "store").rename(tmp_path / f"pyobjstore-{os.geteuid()}-released")
+    code = """
+        import pyobjstore
+        store = pyobjstore.Store("released")
+        q = store.get_or_put("q", lambda: pyobjstore.Queue(store=store)).get()
+        q.put(store.get("small"))
+        store.check()
+        print(q.qsize())
+    """
+    assert [int(run_script(code, env={"PYOBJSTORE_DIR": tmp_path})) for _ in range(2)] == [1, 2]
+
+
+def test_a_saved_copy_says_that_it_is_no_queue(tmp_path):
+    pyobjstore.save(pyobjstore.put([Queue()]), tmp_path / "saved")
+    [copied] = pyobjstore.load(tmp_path / "saved").get()
+    with pytest.raises(pyobjstore.InvalidArgumentError, match="only a copy"):
+        copied.put(1)
 
 
 def test_no_sleeper_is_passed_over(store):
