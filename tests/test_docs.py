@@ -2,7 +2,9 @@
 
 `<!-- no-run -->` on the line before a block leaves it out. Anywhere on a page, `<!-- needs: torch ray -->`
 makes it an integration test, and `<!-- each block stands alone -->` makes a script of each block.
-The README's blocks are run by test_readme.py.
+A block after `<!-- file: NAME -->` is saved under that name instead, and an sh block after `<!-- run -->`
+is run after the script. The README's blocks are run by test_readme.py, and the serving guide's by
+test_serving_guide.py.
 """
 
 import re
@@ -19,7 +21,11 @@ from tests.support import fresh_env
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
-BLOCK = re.compile(r"^(?P<skip><!-- no-run -->\n+)?```python\n(?P<code>.*?)^```", re.MULTILINE | re.DOTALL)
+BLOCK = re.compile(
+    r"^(?P<skip><!-- (no-run|file: (?P<file>\S+)) -->\n+)?```python\n(?P<code>.*?)^```",
+    re.MULTILINE | re.DOTALL,
+)
+COMMANDS = re.compile(r"^<!-- run -->\n+```sh\n(.*?)^```", re.MULTILINE | re.DOTALL)
 STANDS_ALONE = "<!-- each block stands alone -->"
 
 
@@ -32,31 +38,38 @@ def script_of(text):
     return script
 
 
+def save_files_of(text, folder):
+    for block in BLOCK.finditer(text):
+        if block["file"]:
+            (folder / block["file"]).write_text(block["code"], encoding="utf-8")
+
+
 def pages_with_examples():
     for page in PAGES[1:]:
         text = page.read_text(encoding="utf-8")
         needs = " ".join(re.findall(r"<!-- needs:(.*?)-->", text)).split()
         marks = [pytest.mark.integration] * bool(needs) + [pytest.mark.ray] * ("ray" in needs)
         parts = [block[0] for block in BLOCK.finditer(text)] if STANDS_ALONE in text else [text]
-        for script in filter(None, map(script_of, parts)):
-            yield pytest.param(script, needs, marks=marks, id=str(page.relative_to(ROOT)))
+        for part in filter(script_of, parts):
+            yield pytest.param(part, needs, marks=marks, id=str(page.relative_to(ROOT)))
 
 
-def run_in(folder, *arguments):
+def run_in(folder, *command):
     env = fresh_env(**offline_env(folder), PYOBJSTORE_DIR=folder)
-    result = subprocess.run(
-        [sys.executable, *arguments], cwd=folder, env=env, capture_output=True, text=True, timeout=240
-    )
+    result = subprocess.run(command, cwd=folder, env=env, capture_output=True, text=True, timeout=240)
     assert result.returncode == 0, result.stdout + result.stderr
     return result.stdout
 
 
-@pytest.mark.parametrize(("script", "needs"), list(pages_with_examples()))
-def test_the_examples_of_a_page_run(script, needs, tmp_path):
+@pytest.mark.parametrize(("text", "needs"), list(pages_with_examples()))
+def test_the_examples_of_a_page_run(text, needs, tmp_path):
     if missing := [need for need in needs if not (shutil.which(need) or find_spec(need))]:
         pytest.skip(f"needs {', '.join(missing)}")
-    (tmp_path / "page.py").write_text(script, encoding="utf-8")
-    run_in(tmp_path, "page.py")
+    (tmp_path / "page.py").write_text(script_of(text), encoding="utf-8")
+    save_files_of(text, tmp_path)
+    run_in(tmp_path, sys.executable, "page.py")
+    for commands in COMMANDS.findall(text):
+        run_in(tmp_path, "sh", "-ec", commands)
 
 
 def test_examples_keep_their_line_numbers_and_marked_ones_are_left_out():
@@ -93,5 +106,5 @@ def test_the_symptoms_that_troubleshooting_quotes_are_the_librarys_words():
 
 
 def test_the_demo_verifies_its_workers_and_compares_with_pickling(tmp_path):
-    output = run_in(tmp_path, ROOT / "examples/demo.py", "--size", "32MiB")
+    output = run_in(tmp_path, sys.executable, ROOT / "examples/demo.py", "--size", "32MiB")
     assert re.search(r"pyobjstore +[\d.]+ s .*\npickling +[\d.]+ s .*\n\nResults verified", output)
