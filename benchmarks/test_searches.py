@@ -7,7 +7,7 @@ import threading
 import time
 from pathlib import Path
 
-from benchmarks.measure import GIB, local_ray, pss_bytes, stopwatch, touch_and_free
+from benchmarks.measure import GIB, KIB, local_ray, shared_bytes, stopwatch, touch_and_free
 from benchmarks.test_trials import run_trials, scratch
 
 CONFIGS = [{"rate": 10 ** (-4 + (i * 13 % 32) / 10)} for i in range(32)]
@@ -49,6 +49,12 @@ def make_train(library):
     return train
 
 
+def unshared_bytes(pid):
+    """Its proportional set size without shared memory, which counts whether or not it is mapped."""
+    lines = Path(f"/proc/{pid}/smaps_rollup").read_text().splitlines()
+    return sum(int(line.split()[1]) * KIB for line in lines if line.startswith(("Pss_Anon:", "Pss_File:")))
+
+
 def measured(search):
     """Its seconds, and the peak memory of this process with all that it starts."""
     import psutil
@@ -59,11 +65,12 @@ def measured(search):
             sizes = []
             for process in [me, *me.children(recursive=True)]:
                 with contextlib.suppress(OSError):
-                    sizes.append(pss_bytes(process.pid))
-            totals.append(sum(sizes))
+                    sizes.append(unshared_bytes(process.pid))
+            totals.append(sum(sizes) + shared_bytes() - shared_before)
 
     totals, done = [], threading.Event()
     touch_and_free()
+    shared_before = shared_bytes()
     threading.Thread(target=watch, daemon=True).start()
     with scratch() as folder:
         seconds, loss = stopwatch(search, os.path.abspath(folder))
@@ -76,9 +83,11 @@ def ours_search():
     def search(folder):
         import optuna
 
+        import pyobjstore
         from pyobjstore import trials
 
-        x, y = make_data()
+        with pyobjstore.allocating():
+            x, y = make_data()
         # Optuna counts steps from 0, so its first rung is at the second report.
         pruner = optuna.pruners.SuccessiveHalvingPruner(min_resource=1, reduction_factor=4)
         options = {"metric": "loss", "mode": "min", "pruner": pruner, "raise_on_failure": True}

@@ -9,9 +9,9 @@ from typing import Any
 from pyobjstore.trials._files import Files, temporary_folder, temporary_scope
 from pyobjstore.trials._session import StopTrial, current, folder_to_resume_from, report_and_ask
 
-__all__ = ["CHECKPOINT_NAME", "ReportCallback"]
+__all__ = ["ReportCallback"]
 
-CHECKPOINT_NAME = "checkpoint.ckpt"
+_CHECKPOINT_NAME = "checkpoint.ckpt"
 
 # Lightning is published under two names, and a Trainer of one refuses the callbacks of the other.
 _NAMES = {"lightning": "lightning.pytorch.callbacks", "pytorch_lightning": "pytorch_lightning.callbacks"}
@@ -40,8 +40,8 @@ class ReportCallback(_Callback):  # type: ignore[misc]
         # It joins only now, because Trainer(enable_checkpointing=False) would refuse it.
         trainer.callbacks = [other for other in trainer.callbacks if not isinstance(other, _Reporter)]
         trainer.callbacks.append(_Reporter(self.checkpoint))
-        if self.checkpoint and (folder := folder_to_resume_from(CHECKPOINT_NAME)):
-            _resume(trainer, str(folder / CHECKPOINT_NAME))
+        if self.checkpoint and (folder := folder_to_resume_from(_CHECKPOINT_NAME)):
+            _resume(trainer, str(folder / _CHECKPOINT_NAME))
 
 
 def _resume(trainer: Any, path: str) -> None:
@@ -89,7 +89,7 @@ class _Reporter(_Checkpoint):  # type: ignore[misc]
                 folder = trainer.strategy.broadcast(
                     str(temporary_folder()) if trainer.is_global_zero else None
                 )
-                trainer.save_checkpoint(f"{folder}/{CHECKPOINT_NAME}", weights_only=False)
+                trainer.save_checkpoint(f"{folder}/{_CHECKPOINT_NAME}", weights_only=False)
                 files = Files(folder) if trainer.is_global_zero else None
             must_stop = trainer.is_global_zero and report_and_ask(metrics, files)
         if trainer.strategy.broadcast(must_stop):

@@ -14,7 +14,10 @@ def fit(config):
 
     from pyobjstore.trials.lightning import ReportCallback
 
-    lightning = importlib.import_module(config.pop("package", "lightning"))
+    package = config.pop("package", "lightning.pytorch")
+    lightning = importlib.import_module(package)
+    # Otherwise Lightning starts MPI, if that is installed, to look for a cluster.
+    config["plugins"] = importlib.import_module(f"{package}.plugins.environments").LightningEnvironment()
 
     class Module(lightning.LightningModule):
         def __init__(self):
