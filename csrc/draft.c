@@ -95,8 +95,13 @@ pos_status pos_create(pos_store *store, uint64_t size, unsigned flags, const pos
     if (child_count >= store->label.slot_limit)
         return fail(POS_INVALID, "an object cannot contain %zu Refs: the limit is %u", child_count,
                     store->label.slot_limit - 1);
-    for (size_t i = 0; i < child_count; i++)
+    for (size_t i = 0; i < child_count; i++) {
         if (children[i] <= 0) return fail(POS_INVALID, "child %zu is not an object's id", i);
+        if (children[i] & POS_BYTES && !format_allows_borrowing(store))
+            return fail(POS_INVALID,
+                        "this value shares bytes with another, which a store made before 0.2 cannot hold: "
+                        "make the store anew, or load the value without store= and put its Ref there");
+    }
     store_view *draft;
     pos_status status = view_new(store, &draft);
     if (status) return status;

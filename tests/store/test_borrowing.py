@@ -5,8 +5,10 @@ import inspect
 import io
 import os
 import pickle
+import subprocess
 import tempfile
 import threading
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -340,6 +342,20 @@ def test_a_home_that_is_itself_saved_is_saved_once(store):
     content = saved(store.put([second, first]))
     second, first = pyobjstore.load(io.BytesIO(content), store=pyobjstore.Store()).get()
     assert len(content) < 3.1 * SIZE and same(first.get()[0]) and same(second.get(), 2 * SIZE, 1)
+
+
+def test_a_store_of_version_1_never_borrows(store, tmp_path, monkeypatch):
+    monkeypatch.setenv("PYOBJSTORE_DIR", str(tmp_path))
+    subprocess.run(["tar", "-xf", Path(__file__).with_name("format-1.tar.xz"), "-C", tmp_path], check=True)
+    (tmp_path / "store").rename(tmp_path / f"pyobjstore-{os.geteuid()}-released")
+    old = pyobjstore.Store("released")
+    assert not any(len(old.put(source(old))._children()) for source in (born, fetched))
+    array = born(store)
+    both = store.put([store.put(array), store.put(array)])
+    with pytest.raises(pyobjstore.InvalidArgumentError, match="make the store anew"):
+        pyobjstore.load(io.BytesIO(saved(both)), store=old)
+    assert same(old.put(both).get().get()[1].get())
+    old.destroy()
 
 
 def test_files_can_keep_their_homes_apart(store, tmp_path):
