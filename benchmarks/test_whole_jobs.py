@@ -71,7 +71,7 @@ def test_training(bench, inputs):
     us = measure("pyobjstore", "pyobjstore")
     peers = [measure("torch", "torch"), measure("torch, decoded first", "decoded first")]
     for peer in peers:
-        assert us.data["losses"] == pytest.approx(peer.data["losses"], rel=1e-4)
+        assert us.data["losses"] == pytest.approx(peer.data["losses"], rel=1e-5)
     add_rows(bench, "Three epochs on JPEG files, two ranks", us, peers)
 
 
