@@ -27,7 +27,7 @@ def memory_in_use():
 
 
 def with_peak_memory(bench, label, function, *args, **options):
-    touch_and_free(scaled(6000 * MIB))
+    touch_and_free(scaled(4096 * MIB))
     readings, finished = [memory_in_use()], threading.Event()
 
     def watch():
