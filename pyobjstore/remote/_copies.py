@@ -92,8 +92,8 @@ class _Fetch:
             raise ObjectNotFoundError
         if description.mutable:
             raise InvalidArgumentError(
-                "a SharedArray cannot go to another machine, where it would no longer be shared: "
-                "send a Ref to a copy of its array instead"
+                "a SharedArray or a Queue cannot go to another machine, where it would no longer be shared: "
+                "send a Ref to a copy of its array, or to each message, instead"
             )
         children = list(map(origins.decode, description.children))
         source = token

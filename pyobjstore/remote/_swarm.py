@@ -14,7 +14,6 @@ There is no network and no clock in this file, so a simulation can drive it (tes
 
 from __future__ import annotations
 
-from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -184,7 +183,7 @@ class Swarm:
 
     def _leave_for_a_whole_copy(self, member: _Member) -> None:
         """Each relay that has finished can start another chain, so a long one breaks up."""
-        for source in self._sources():
+        for source in self._sources(member):
             if source.received >= self._nbytes and not source.readers:
                 return member.read_from(source)
 
@@ -200,14 +199,19 @@ class Swarm:
             load = (relays, len(others)) if member.passes_on else (len(others), relays)
             return *load, -source.received
 
-        allowed = [source for source in self._sources() if source not in barred and source is not avoid]
+        allowed = [source for source in self._sources(member) if source not in barred and source is not avoid]
         idle = [source for source in allowed if not source.readers]
         return min(idle or allowed, key=cost, default=self._origin)
 
-    def _sources(self) -> Iterator[_Member]:
+    def _sources(self, member: _Member) -> list[_Member]:
         """In order of preference among equals. The newest copy is the likeliest to be there still."""
-        yield self._origin
-        yield from (member for member in reversed(self._relays.values()) if not member.slow_laps)
+        relays = [relay for relay in reversed(self._relays.values()) if not relay.slow_laps]
+        # A newcomer may well be alone, and then the origin is the quickest. Others spare it.
+        return (
+            [self._origin, *relays]
+            if member.source is None and not member.received
+            else [*relays, self._origin]
+        )
 
     def _retire(self, member: _Member) -> None:
         """It is nobody's source from now on."""

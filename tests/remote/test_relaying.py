@@ -98,7 +98,7 @@ def test_a_finished_relay_passes_on_an_object_that_borrows_and_the_bytes_that_it
     before = relay.sent()
     origin("""
         from pyobjstore.remote._swarm import Swarm
-        mock.patch.object(Swarm, "_best_source", lambda swarm, *_, **__: [*swarm._sources()][-1]).start(); 0
+        mock.patch.object(Swarm, "_best_source", lambda swarm, member: swarm._sources(member)[-1]).start(); 0
     """)
     reader("server.close()")
     assert reader("sum(get(receive(m))).sum()", m=message) == total
