@@ -56,7 +56,8 @@ def keep_aliases(config: dict[str, Any]) -> Any:
     _map_leaves(config, leaves.append)
     links = {}
     for group in _groups(leaves) if len(leaves) > 1 else ():
-        # A deque is a leaf. The link to it makes pickle load it once, which it does for no leaf itself.
+        # In a deque the group is stored as one leaf. Pickle loads a leaf anew wherever it is named, but
+        # remembers a link, so all members go through this one link and come from one copy.
         together = _Link([deque(group)], 0)
         links.update({id(leaf): _Link(together, index) for index, leaf in enumerate(group)})
     return _map_leaves(config, lambda leaf: links.get(id(leaf), leaf)) if links else config
@@ -87,7 +88,7 @@ def _groups(leaves: list[Any]) -> list[list[Any]]:
 
 
 def _changeable_parts(leaf: Any) -> set[int]:
-    """Their ids. An array, tensor or table is one part."""
+    """The ids of the mutable objects that a leaf reaches. An array, tensor or table counts as one."""
     seen, changeable, unvisited = set(), set(), [leaf]
     while unvisited:
         part = unvisited.pop()

@@ -73,7 +73,8 @@ class _Pickler(pickle.Pickler):
         if is_branch(obj) or is_link(obj) or obj is self._last_content:
             return None
         identity = self._identify(obj)
-        self._last_content = identity[1]  # pickle asks about the parts of an id too
+        # Pickle calls this method for the contents of the id too, which must not get an id of their own.
+        self._last_content = identity[1]
         return identity
 
     def _identify(self, obj: Any) -> tuple[str, Any]:
@@ -119,7 +120,7 @@ class ConfigPacker:
 
 
 def unchanged(config: dict[str, Any], packed: PackedConfig) -> bool:
-    """A generator may yield one array or estimator again and again, changing it in between."""
+    """Whether it is still as it was packed. A generator may change an array or estimator that it yielded."""
     try:
         return not packed.has_large_values and ConfigPacker().pack(config).data == packed.data
     except pyobjstore.Error:

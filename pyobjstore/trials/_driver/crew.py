@@ -10,7 +10,7 @@ from pyobjstore.trials._driver.live import LiveTrial
 from pyobjstore.trials._engines.interface import Engine, Lost
 from pyobjstore.trials._messages import Ready
 
-_FALSE_STARTS = 10
+_FALSE_STARTS = 10  # workers in a row that may die before they are ready
 
 
 class Crew:

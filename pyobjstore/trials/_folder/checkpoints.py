@@ -87,7 +87,8 @@ class Saver:
         self._changed = changed
         self.homes = Homes(changed)
         self._condition = threading.Condition()
-        self._queues: dict[str, deque[_File]] = {}  # by trial folder, or an object's path; they take turns
+        # One queue for each trial's folder, and for each config value. The thread serves them in turn.
+        self._queues: dict[str, deque[_File]] = {}
         self._writing: str | None = None
         self._count = self._nbytes = 0
         self._unsaved: dict[str, list[_File]] = {}

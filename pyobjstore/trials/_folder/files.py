@@ -146,7 +146,7 @@ class Writer:
     def _write_all(self, entries: dict[str, tuple[bool, bytearray]]) -> None:
         for path, (appends, data) in entries.items():
             try:
-                # An append goes on from where it failed, and a replacement starts again.
+                # _write removes what it has written, so a replacement, which must start again, gets a copy.
                 _write(path, os.O_APPEND if appends else os.O_TRUNC, data if appends else data.copy())
             except OSError as error:
                 self._failed[path] = (appends, data)

@@ -38,7 +38,7 @@ class Mirror:
         self._lock = threading.Lock()
         self._dirty: set[str] = set()  # folders
         self._active: Callable[[], list[str]] = list
-        self._copied: dict[str, dict[str, tuple[int, int]]] = {}  # by folder and name: size and time
+        self._copied: dict[str, dict[str, tuple[int, int]]] = {}  # size and mtime, by folder and name
         self._unused_homes: set[str] = set()  # to delete once the checkpoints that named them are gone
         self._id = ""
         self._uploads: Uploads | None = None
@@ -315,7 +315,7 @@ def _is_trial_file(name: str) -> bool:
 
 
 def _is_own(name: str) -> bool:
-    """Whether a file of the mirror belongs to the experiment. Its name cannot then lead out of the folder."""
+    """Whether a file of the mirror belongs to the experiment. A name that starts with ".." does not."""
     inside = name.startswith((f"{layout.TRIALS}/", f"{layout.OBJECTS}/"))
     return (name in _TOP_LEVEL or inside) and not name.endswith(layout.PARTIAL)
 
