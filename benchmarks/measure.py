@@ -64,32 +64,32 @@ def timed_loop(function, rounds=7, seconds=0.02):
     return [loop(count) for _ in range(rounds)]
 
 
-def _proc_bytes(path, *fields):
+def proc_bytes(path, *fields):
     lines = (line.split() for line in Path(path).read_text().splitlines())
     return sum(int(line[1]) * KIB for line in lines if line and line[0].rstrip(":") in fields)
 
 
 def private_bytes(pid="self"):
     """A process's own memory: its heap and copied-on-write pages, without the store's."""
-    return _proc_bytes(f"/proc/{pid}/smaps_rollup", "Anonymous")
+    return proc_bytes(f"/proc/{pid}/smaps_rollup", "Anonymous")
 
 
 def pss_bytes(pid="self"):
     """A process's share of all that it maps. The sum over processes counts each page once."""
-    return _proc_bytes(f"/proc/{pid}/smaps_rollup", "Pss")
+    return proc_bytes(f"/proc/{pid}/smaps_rollup", "Pss")
 
 
 def shared_bytes():
     """The whole machine's shared memory, mapped or not."""
-    return _proc_bytes("/proc/meminfo", "Shmem")
+    return proc_bytes("/proc/meminfo", "Shmem")
 
 
 def peak_growth(function):
     """How far this process's resident memory rose during the call, mapped store pages included."""
     Path("/proc/self/clear_refs").write_text("5")  # resets the high-water mark
-    before = _proc_bytes("/proc/self/status", "VmRSS")
+    before = proc_bytes("/proc/self/status", "VmRSS")
     result = function()
-    return _proc_bytes("/proc/self/status", "VmHWM") - before, result
+    return proc_bytes("/proc/self/status", "VmHWM") - before, result
 
 
 @contextlib.contextmanager

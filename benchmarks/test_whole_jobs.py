@@ -10,7 +10,7 @@ import threading
 
 import pytest
 
-from benchmarks.measure import MIB, _proc_bytes, touch_and_free
+from benchmarks.measure import MIB, proc_bytes, touch_and_free
 from benchmarks.whole_jobs import rollouts, search, serving, training
 
 SCALE = float(os.environ.get("BENCH_SCALE", 1))
@@ -23,7 +23,7 @@ def scaled(size):
 
 def memory_in_use():
     """Each page once, whoever maps it: all heaps, and all shared memory, which includes stores."""
-    return _proc_bytes("/proc/meminfo", "AnonPages", "Shmem", "PageTables")
+    return proc_bytes("/proc/meminfo", "AnonPages", "Shmem", "PageTables")
 
 
 def with_peak_memory(bench, label, function, *args, **options):

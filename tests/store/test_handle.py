@@ -123,7 +123,7 @@ def test_a_ref_is_generic_and_has_weak_references(store):
 
 
 def test_put_and_get_take_their_arguments_as_python_would(store):
-    assert str(inspect.signature(store.put)) == "(value, name=None, replace=False)"
+    assert str(inspect.signature(store.put)) == "(value, name=None, replace=False, *, version=None)"
     assert str(inspect.signature(pyobjstore.get)) == "(key, timeout=0, readonly=False, device=None)"
     ref = store.put(replace=1, value=5, name="x")
     assert store.get(key="x") == store.get("x", 0, False, None) == ref.get(shared=0) == 5
