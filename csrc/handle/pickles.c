@@ -104,9 +104,11 @@ PyObject *reduce_handle(Handle *self, PyObject *Py_UNUSED(protocol)) {
     if (reduction != Py_None) return reduction;
     Py_DECREF(reduction);
     PyObject *token = usual_token(self);
+    /* A pickle that may go to another machine names a function that every release has. */
+    PyObject *loader = token ? (PyObject *)Py_TYPE((PyObject *)self) : load_any;
     if (!token && !PyErr_Occurred()) token = call_method(self, "_token_with_ticket", "()");
     PyObject *arguments = token ? PyTuple_Pack(1, token) : NULL;
-    reduction = arguments ? PyTuple_Pack(2, Py_TYPE((PyObject *)self), arguments) : NULL;
+    reduction = arguments ? PyTuple_Pack(2, loader, arguments) : NULL;
     Py_XDECREF(token);
     Py_XDECREF(arguments);
     return reduction;

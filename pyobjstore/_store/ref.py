@@ -332,4 +332,5 @@ def _explain_missing_store(token: _token.Token) -> str:
 
 
 handle.set_ref_type(Ref, _decode)
+load.__module__ = "pyobjstore._ref"  # so an older release gets as far as saying that the versions differ
 handle.set_pickling(CARRIERS, servers.FLAG.encode(), _token.blank, _connection.already_open, load)

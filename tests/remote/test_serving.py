@@ -108,6 +108,7 @@ def test_an_older_reader_can_read_the_version_that_it_must_refuse(origin, far, c
     assert message[:8] == xxhash.xxh3_64_digest(message[8:])
     version, _ = msgpack.unpackb(message[8:])
     assert version > 2
+    assert origin("b'pyobjstore._ref' in pickle.dumps(ref)"), "and it can load the pickle that leads there"
 
 
 def test_tls_needs_an_authority_that_the_fetching_machine_trusts(machine, far, certify, tmp_path):

@@ -104,7 +104,6 @@ def test_trials_run_in_a_working_directory_that_was_deleted(run_here, tmp_path, 
     (gone := tmp_path / "gone").mkdir()
     monkeypatch.chdir(gone)
     gone.rmdir()
-    monkeypatch.setattr(sys, "path", list(filter(os.path.isabs, sys.path)))
     assert statuses(run_here(echo, numbered(2))) == ["done"] * 2
     with pytest.raises(pyobjstore.InvalidArgumentError, match="working directory has been deleted"):
         trials.run(echo, [{}])
