@@ -10,6 +10,10 @@ pytestmark = pytest.mark.integration
 RATE = 4_000_000
 NBYTES = 6_000_000
 SERVE = "server = pyobjstore.serve(address)"
+KEEP_ORDER = """
+    from pyobjstore.remote._swarm import Swarm
+    mock.patch.object(Swarm, "_end_lap").start() and None  # so no rate moves a host
+"""
 GET = "array = get(receive(m)); array.sum()"
 
 
@@ -79,11 +83,12 @@ def test_the_server_passes_on_what_another_process_of_its_job_fetches(network, t
     (relay,) = network.add_hosts(1, PYOBJSTORE_CAPACITY=capacity, PYOBJSTORE_SPILL_DIR=tmp_path)
     try:
         relay(f"{SERVE}; pool = pyobjstore.Executor(1); pool.submit(int).result()")
+        network.hosts[0](KEEP_ORDER)
         broadcast, reader = Broadcast(network), network.hosts[1]
         broadcast.ask(relay, code="pool.submit(lambda m: get(receive(m)).sum(), m).result()")
         broadcast.ask(reader)
         broadcast.check(relay, reader)
-        assert broadcast.copies_sent_by(relay) > 0.1 and broadcast.copies_sent_by(broadcast.origin) < 1.9
+        assert broadcast.copies_sent_by(relay) > 0.9 and broadcast.copies_sent_by(broadcast.origin) < 1.5
     finally:
         network.remove(relay)
 
@@ -123,7 +128,8 @@ SPOILED = """
     "how", ["block = bytes(len(block))", "continue", "block = block[:-1]", "return", "time.sleep(5)"]
 )
 def test_a_relay_that_spoils_skips_cuts_or_stalls_costs_its_reader_only_time(network, how):
-    _, relay, reader, *_ = network.hosts
+    origin, relay, reader, *_ = network.hosts
+    origin(KEEP_ORDER)
     relay(SPOILED.format(how), how=how)
     broadcast = Broadcast(network, 3_000_000)
     broadcast.ask(relay, reader)
@@ -167,6 +173,7 @@ def test_under_tls_only_relays_with_tls_take_part(network, certify, tmp_path):
     for host in (origin, relay):
         host("server.close(); server = pyobjstore.serve(address, tls=tls)", tls=tls)
     reader("server.close()")
+    origin(KEEP_ORDER)
     broadcast = Broadcast(network)
     broadcast.ask(plain, relay, reader)
     broadcast.check(plain, relay, reader)
