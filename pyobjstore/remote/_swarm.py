@@ -25,7 +25,7 @@ _CHECK_INS_PER_SECOND = 1000  # from all members together, at most
 _SILENT_SECONDS = 2.0  # a member that is this late, and two periods more, has gone
 _KEPT_SECONDS = 60.0  # for how long a finished relay is expected to have its copy
 _LAP_SECONDS = 0.35  # a rate is measured over at least this long,
-_LAP_BLOCKS = 8  # and over the time that this many blocks should take
+_LAP_BLOCKS = 8  # and until this many blocks have come, or should have
 _FIRST_LAP_SECONDS_MAX = 2.0
 _PACE_READERS = 3
 _FAILURES_MAX = 3  # a member that gets nothing from so many relays in a row may be unable to reach any
@@ -156,8 +156,9 @@ class Swarm:
         return is_first and len(self._origin_rates) < _PACE_READERS
 
     def _lap_seconds(self, gained: int) -> float:
-        if self._pace:
-            return max(_LAP_SECONDS, _LAP_BLOCKS * block_bytes(self._nbytes) / self._pace)
+        enough = _LAP_BLOCKS * block_bytes(self._nbytes)
+        if self._pace and gained < enough:
+            return max(_LAP_SECONDS, enough / self._pace)
         return _LAP_SECONDS if gained else _FIRST_LAP_SECONDS_MAX
 
     def _blame(self, member: _Member, source: _Member) -> None:
