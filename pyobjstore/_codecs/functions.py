@@ -7,6 +7,7 @@ globals of modules that the reader could import, and cannot say where a script's
 from __future__ import annotations
 
 import functools
+import gc
 import importlib
 import linecache
 import marshal
@@ -16,15 +17,17 @@ import sys
 import typing
 from collections.abc import Iterable, Iterator
 from importlib.util import MAGIC_NUMBER
-from types import CellType, CodeType, FunctionType, MethodType, ModuleType
+from types import BuiltinFunctionType, CellType, CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
+
+import numpy as np
 
 from pyobjstore._codecs import reader, script
 from pyobjstore._codecs.builder import Call, FrameBuilder, Reduction
-from pyobjstore._codecs.by_name import is_importable, name_in_script
+from pyobjstore._codecs.by_name import goes_by_name, is_importable, name_in_script
 from pyobjstore._codecs.mentions import Mentions, mentions_in
 from pyobjstore._codecs.script import Namespace
-from pyobjstore._system.modules import globals_of, is_library
+from pyobjstore._system.modules import SCRIPT_NAMES, globals_of, is_library
 from pyobjstore.errors import StoreError
 
 # Unpickling an instance needs these. A class's other attributes may hold instances, so these are set first.
@@ -35,6 +38,8 @@ _fields_of = operator.attrgetter(*_FIELDS)
 _BY_COMPUTED_NAME = frozenset({"globals", "eval"})
 _DEFINITIONS = (FunctionType, type, ModuleType)
 _SIMPLE = (*_DEFINITIONS, str, int, float)
+_SURE = (type(None), str, bytes, int, float, ModuleType, BuiltinFunctionType, np.ndarray)
+_CONTAINERS = (tuple, list, dict, set, frozenset, CellType)
 _IDENTIFIER = re.compile(r"(?<![\w.])[^\W\d]\w*")
 
 
@@ -100,11 +105,10 @@ def mentioned_globals(function: FunctionType) -> Namespace:
     values = {name: namespace[name] for name in mentions.globals if name in namespace}
     # pandas looks up what a query marks with @ in its caller's globals.
     values |= {name: namespace[name] for name in mentions.marked if name in namespace}
-    if _computes_names(mentions):
-        # As in globals()[config["model"]]. Sending all the data too would send the Executor itself.
+    if _computes_names(mentions):  # as in globals()[config["model"]]
         for name, value in list(namespace.items()):
-            is_simple = isinstance(value, _SIMPLE) and not name.startswith("_")
-            if (name in mentions.names or is_simple) and not _leads_to_caller(value):
+            is_wanted = name in mentions.names or (isinstance(value, _SIMPLE) and not name.startswith("_"))
+            if is_wanted and _surely_pickles(value):
                 values[name] = value
     values.pop("__builtins__", None)
     return values
@@ -113,17 +117,31 @@ def mentioned_globals(function: FunctionType) -> Namespace:
 def _computes_names(mentions: Mentions) -> bool:
     return (
         not _BY_COMPUTED_NAME.isdisjoint(mentions.globals)
-        or not mentions.names.isdisjoint(("__subclasses__", "__main__"))
-        or mentions.names.issuperset(("modules", "__name__"))
+        or "__main__" in mentions.imports
+        or "__subclasses__" in mentions.names
+        or ("modules" in mentions.names and {"sys", "__name__"}.issubset(mentions.globals))
     )
 
 
-def _leads_to_caller(value: object) -> bool:
-    """Whether it is a function such as main(), which is running and whose data is none of the task's."""
-    frame: Any = sys._getframe() if isinstance(value, FunctionType) else None
-    while frame is not None and frame.f_code is not getattr(value, "__code__", None):
-        frame = frame.f_back
-    return frame is not None
+def _surely_pickles(value: object) -> bool:
+    """What a function only might look up must not get it refused, as one that uses the Executor would."""
+    waiting: list[Any] = [value]
+    seen = set()
+    while waiting:
+        kind = type(each := waiting.pop())
+        if id(each) in seen or issubclass(kind, _SURE) or goes_by_name(each):
+            continue
+        seen.add(id(each))
+        if kind is FunctionType:
+            names = () if importable_globals(each) else mentions_in(each.__code__).globals
+            waiting += [*map(each.__globals__.get, names), each.__defaults__, each.__closure__]
+        elif issubclass(kind, type):  # of its other attributes, nearly all are Python's own
+            waiting += [part for part in vars(each).values() if type(part) is FunctionType]
+        elif kind in _CONTAINERS or kind.__module__ in (*SCRIPT_NAMES, "argparse", "pathlib"):
+            waiting += gc.get_referents(each)
+        else:
+            return False
+    return True
 
 
 def annotations_of(owner: Any) -> Any:

@@ -181,6 +181,26 @@ def test_a_reply_has_the_scripts_own_functions_and_uses_its_reducers():
     """)
 
 
+def test_a_computed_name_is_found_and_unrelated_globals_are_no_obstacle():
+    run_script("""
+        import argparse, sys, pyobjstore
+        ARGS = argparse.Namespace(sizes=[2])
+
+        class Net:
+            def size(self):
+                return ARGS.sizes[0]
+
+        def build(name):
+            return globals()[name]().size() + getattr(sys.modules[__name__], name)().size()
+
+        def run(*call):
+            return pool.submit(*call).result()
+
+        with pyobjstore.Executor(1) as pool:
+            assert run(build, "Net") == 4
+    """)
+
+
 def test_tasks_log_as_the_script_set_up(tmp_path):
     output = run_script(
         """
