@@ -15,7 +15,7 @@ from tests.namespaces import unshare
 from tests.ops.conftest import CountingCompiler
 from tests.support import fresh_env, run_script
 from tests.trials.conftest import ENGINES
-from tests.trials.ray_engine import ray_cluster, ray_engine  # noqa: F401
+from tests.trials.ray_engine import two_nodes
 
 ANSWER = "int answer(void);"
 SOURCE = "int answer(void) { return 42; }"
@@ -107,6 +107,12 @@ def test_another_machine_compiles_once_for_all_its_processes(cache, tmp_path):
     theirs = CountingCompiler(tmp_path)
     answers = unpickled_answers(library, 4, container, CC=theirs.path, PYOBJSTORE_OP_CACHE=tmp_path / "other")
     assert (answers, theirs.runs) == (["42"] * 4, 1)
+
+
+@pytest.fixture
+def ray_engine():
+    with two_nodes():
+        yield
 
 
 @pytest.mark.parametrize("engine", ENGINES)
