@@ -54,11 +54,21 @@ _known_after_pruning = 0
 
 def may_be_process_wide(cls: type) -> bool:
     module = _PROCESS_WIDE.get(cls.__name__, ("",))[0]
-    return bool(module) and f"{cls.__module__}.".startswith(f"{module}.")
+    return _is_numpys_generator(cls) or (bool(module) and f"{cls.__module__}.".startswith(f"{module}."))
+
+
+def _is_numpys_generator(cls: type) -> bool:
+    return cls is getattr(sys.modules.get("numpy.random"), "Generator", None)
 
 
 def reduce_process_wide(_builder: FrameBuilder, obj: Any) -> Any:
     """A copy of a global generator would give every task the same numbers, and ignore its seed."""
+    if _is_numpys_generator(type(obj)):  # numpy 1 pickles the state of its bits, and not that object
+        return (
+            (type(obj), (obj.bit_generator,))
+            if obj.bit_generator is process_wide("MT19937")
+            else NotImplemented
+        )
     kind = type(obj).__name__
     return (process_wide, (kind,)) if process_wide(kind) is obj else NotImplemented
 
