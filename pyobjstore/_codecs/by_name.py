@@ -15,7 +15,8 @@ def goes_by_name(definition: Any) -> bool:
     module = getattr(definition, "__module__", None)
     if type(module) is not str or not is_importable(module):
         return False
-    name, found = _name_of(definition), sys.modules[module]
+    name = getattr(definition, "__qualname__", None) or _name_of(definition)
+    found = sys.modules[module]
     return (look_up(found, name, None) if "." in name else getattr(found, name, None)) is definition
 
 
@@ -35,7 +36,9 @@ def is_importable(module: str) -> bool:
 def name_in_script(definition: Any) -> str | None:
     """The name under which pickle finds it in the script, if it does."""
     module, name = getattr(definition, "__module__", None), _name_of(definition)
-    return name if module in SCRIPT_NAMES and found_in_script(name) is definition else None
+    return (
+        name if module in SCRIPT_NAMES and "<" not in name and found_in_script(name) is definition else None
+    )
 
 
 def found_in_script(name: str) -> Any:

@@ -29,7 +29,7 @@ def find_reducer(cls: type) -> Reducer | None:
 def reduce_wrapper(builder: FrameBuilder, function: Any) -> Any:
     """Any function that goes by value, without the insides of singledispatch."""
     if function.__code__ is not _DISPATCHER_CODE:
-        return reduce_function(builder, function, _attributes_of(function))
+        return reduce_function(builder, function, _attributes_of(function) if vars(function) else {})
     names = {name: getattr(function, name) for name in ("__module__", "__name__", "__qualname__", "__doc__")}
     attributes = {name: value for name, value in vars(function).items() if name not in _DISPATCHER_PARTS}
     state = dict(function.registry), names | attributes

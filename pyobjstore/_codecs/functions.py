@@ -51,26 +51,36 @@ def reduce_function(builder: FrameBuilder, function: Any, attributes: dict[str, 
         fields["__annotations__"] = annotations
     if parameters := getattr(function, "__type_params__", ()):
         fields["__type_params__"] = parameters
-    cells = function.__closure__ or ()
-    # The pickle's memo keeps a cell shared. It is filled later, since it may lead back to the function.
-    closure = tuple([_once(builder, cell, make_cell) for cell in cells])
-    contents = {index: cell.cell_contents for index, cell in enumerate(cells) if is_filled(cell)}
+    closure, contents = _cells_of(builder, function) if function.__closure__ else ((), {})
     if module := importable_globals(function):
         namespace, values = Call(module_globals, module), {}
     else:
-        namespace, values = namespace_for(builder, function.__globals__), mentioned_globals(function)
-        values |= named_by_annotations(annotations, function.__globals__)
-        for name, value in builder.workers_globals.get(id(function.__globals__), {}).items():
-            if values.get(name, builder) is value:
-                del values[name]
-        if builder.unfilled_classes and function.__name__ not in FOR_UNPICKLING:
-            # A method's data may hold instances of its class, which cannot be rebuilt until that is whole.
-            data = [name for name, value in values.items() if not isinstance(value, _SIMPLE)]
-            builder.postponed_globals += [(namespace, {name: values.pop(name)}) for name in data]
-    submodules = _submodules(code, [*values.values(), *contents.values()])
+        namespace = namespace_for(builder, function.__globals__)
+        values = mentioned_globals(function) | named_by_annotations(annotations, function.__globals__)
+    submodules = _submodules(code, [*values.values(), *contents.values()]) if values or contents else ()
+    if values:
+        values = _to_send_now(builder, function, namespace, values)
     arguments = MAGIC_NUMBER, _marshalled(code, id(code)), namespace, closure, name_in_script(function)
     state = fields, attributes, contents, values, submodules, _source_of(code)
     return make_function, arguments, state, None, None, fill_function
+
+
+def _cells_of(builder: FrameBuilder, function: Any) -> tuple[tuple[Call, ...], dict[int, Any]]:
+    """The pickle's memo keeps a cell shared. It is filled later, since it may lead back to the function."""
+    cells = function.__closure__
+    contents = {index: cell.cell_contents for index, cell in enumerate(cells) if is_filled(cell)}
+    return tuple([_once(builder, cell, make_cell) for cell in cells]), contents
+
+
+def _to_send_now(builder: FrameBuilder, function: Any, namespace: Call, values: Namespace) -> Namespace:
+    for name, value in builder.workers_globals.get(id(function.__globals__), {}).items():
+        if values.get(name, builder) is value:
+            del values[name]
+    if builder.unfilled_classes and function.__name__ not in FOR_UNPICKLING:
+        # A method's data may hold instances of its class, which cannot be rebuilt until that is whole.
+        data = [name for name, value in values.items() if not isinstance(value, _SIMPLE)]
+        builder.postponed_globals += [(namespace, {name: values.pop(name)}) for name in data]
+    return values
 
 
 def reduce_method(_builder: FrameBuilder, method: MethodType) -> Reduction:
@@ -102,6 +112,8 @@ def importable_globals(function: FunctionType) -> str | None:
 
 def mentioned_globals(function: FunctionType) -> Namespace:
     namespace, mentions = function.__globals__, mentions_in(function.__code__)
+    if not mentions.names:
+        return {}
     values = {name: namespace[name] for name in mentions.globals if name in namespace}
     # pandas looks up what a query marks with @ in its caller's globals.
     values |= {name: namespace[name] for name in mentions.marked if name in namespace}

@@ -23,6 +23,7 @@ import numpy as np
 
 from pyobjstore import Ref, Serialized, put, serialize
 from pyobjstore._codecs import functions, plain
+from pyobjstore._codecs.builder import Call as Deferred
 from pyobjstore._codecs.by_name import goes_by_name, name_in_script
 from pyobjstore._tasks import sending
 from pyobjstore._tasks.executor import _task
@@ -96,8 +97,9 @@ class Packer:
             parcel = packing.store(serialized, lambda: "call").parcel
         else:
             parcel = Parcel.of(serialized)
-        self._definitions |= packing.definitions
-        sending.sent.update(packing.definitions)
+        for key, definition in packing.definitions.items():
+            if self._definitions.get(key) is not definition:
+                self._definitions[key] = sending.sent[key] = definition
         body = [*parcel.spell(), packing.outside, list(packing.call[2]), list(packing.definitions)]
         return self._fitted(pickle.dumps(body, 5), [packing.lender, *parcel.held()], packing.copies)
 
@@ -187,16 +189,26 @@ class _CallPickler(sending.CodePickler):
     packing: _Packing
 
     def reducer_override(self, obj: Any) -> Any:
-        if type(obj) is np.ndarray and (copy := self.packing.take_out_array(obj)) is not None:
+        kind = type(obj)
+        if kind is Deferred:
+            return obj.reduction
+        if kind is FunctionType or issubclass(kind, type):
+            return self._reduce_definition(obj)
+        if kind is np.ndarray and (copy := self.packing.take_out_array(obj)) is not None:
             return _task.open_parcel, (copy.parcel.frame, copy.parcel.refs)
         if obj is self.packing:
             return dict, (self.packing.bring_inside(self),)
-        reduction = super().reducer_override(obj)
-        if reduction is not NotImplemented and isinstance(obj, (type, FunctionType)):
-            if isinstance(obj, FunctionType):
-                self.packing.functions.append(obj)
-            if name_in_script(obj):
-                self.packing.definitions[sending.key_of(obj)] = obj
+        return super().reducer_override(obj)
+
+    def _reduce_definition(self, definition: Any) -> Any:
+        if goes_by_name(definition):
+            return NotImplemented
+        reduction = super().reducer_override(definition)
+        if type(definition) is FunctionType:
+            self.packing.functions.append(definition)
+        is_method = type(definition) is FunctionType and "." in definition.__qualname__
+        if not is_method and name_in_script(definition):
+            self.packing.definitions[sending.key_of(definition)] = definition
         return reduction
 
     def explain(self, obj: Any, error: Exception) -> str:

@@ -204,8 +204,8 @@ class Manager:
         if self._outcomes:
             outcomes, self._outcomes = self._outcomes, []
             for outcome in outcomes:
-                self._backlog.interrupt_watch(outcome[0])
                 _resolve(*outcome)
+                self._backlog.interrupt_watch(outcome[0])
             self._announced_at = time.monotonic()
 
     def _bury(self, member: _Member, error: WorkerDiedError) -> None:

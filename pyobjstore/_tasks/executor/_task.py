@@ -11,16 +11,17 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from pyobjstore import Ref
-from pyobjstore._codecs import plain, script
+from pyobjstore import Ref, deserialize, serialize
+from pyobjstore._codecs import builder, plain, script
 from pyobjstore._codecs.by_name import look_up
+from pyobjstore._codecs.frames import is_plain_array
 from pyobjstore._tasks import sending
 from pyobjstore._tasks.executor._queue import WorkerEnd
 from pyobjstore._tasks.for_multiprocessing import Lender
 from pyobjstore._tasks.sending import value_of
 from pyobjstore._tasks.share.function import load_now
 from pyobjstore._tasks.share.initializer import watching
-from pyobjstore._tasks.workers import Channel, Failure, Parcel
+from pyobjstore._tasks.workers import INLINE_BYTES, Channel, Failure, Parcel
 
 Call = tuple[Any, tuple[Any, ...], dict[str, Any]]
 
@@ -118,6 +119,9 @@ _collector = _Collector()
 
 
 def _reply_of(result: Any) -> bytes | Parcel:
+    """Bytes are for a result that loads without any of the user's code, so that any thread may load it."""
+    if is_plain_array(result) and result.nbytes <= INLINE_BYTES:
+        return pickle.dumps(builder.Call(deserialize, bytearray(serialize(result).tobytes())), 5)
     return plain.dumps(result) or _parcel_of(result)
 
 
