@@ -14,13 +14,15 @@ CHART = ROOT / "docs" / "benchmarks" / "ratios.svg"
 HEADLINES = {
     "First put of 1 GiB": r"store: Cold put, 1 GiB$",
     "Later put of 1 GiB": r"store: Warm put, 1 GiB, in turns",
+    "np.load and put of 1 GiB": r"borrowing: np.load and put of 1 GiB$",
     "New process reads 1 GiB": r"store: New process: get 1 GiB and read each page$",
-    "Put, get and free 1 KiB": r"store: Put, get and free, 1 KiB$",
-    "Get and read a 256 MiB tensor": r"datasets: float32 tensor, 256 MiB: get and read$",
+    "Put, get and free 1 KiB": r"handle: Put, get and free, 1 KiB",
+    "DataLoader, 38 MB batches": r"torch: DataLoader.*38 MB",
+    "A stream of 1 KiB arrays": r"queue: Stream, 1 KiB",
     "2,000 small tasks on 1 GiB": r"functions: 2,000 small tasks.*joblib$",
     "200 empty trials on 1 GiB": r"trials: 200 empty trials on 1 GiB, workers reused$",
-    "All-reduce of 100 MiB": r"collective: All-reduce, 2 ranks, 100 MiB array$",
     "1 GiB between two nodes": r"remote: 1 GiB between nodes, into new memory$",
+    "45 MB to 16 hosts": r"broadcast: 45 MB .* to 16 hosts$",
 }
 
 
