@@ -17,7 +17,7 @@ from pyobjstore._store.ref import Ref, acquire
 from pyobjstore._store.store import Store, store_on
 from pyobjstore._system import binding, checks, handle
 from pyobjstore._system.binding import call, ffi, lib
-from pyobjstore.errors import Error, InvalidArgumentError, ObjectNotFoundError, StoreError
+from pyobjstore.errors import Error, InvalidArgumentError, ObjectNotFoundError, StoreError, WaitTimeoutError
 
 T = TypeVar("T")
 
@@ -93,7 +93,7 @@ class Queue(handle.QueueBase, Generic[T]):
             if 0 < info.maxsize <= info.length and not info.is_shut_down:
                 raise queue.Full
         elif patience:  # Store.put would wait for a stopped process without limit
-            binding.wait(lambda _: lib.pos_session(self._open().handle), patience)
+            _wait(lambda _: lib.pos_session(self._open().handle), patience, queue.Full)
         self._add(store_on(self._open()).put(value), block, timeout)
 
     def _add(self, message: Ref[T], block: bool, timeout: float | None) -> None:
@@ -125,7 +125,7 @@ class Queue(handle.QueueBase, Generic[T]):
                 raise ObjectNotFoundError(binding.last_message())
             return status
 
-        return binding.wait(attempt, patience) is not None
+        return _wait(attempt, patience, queue.Full if for_room else queue.Empty)
 
     def _open(self) -> Connection:
         ref = self._ref
@@ -177,6 +177,14 @@ class _Messages(Generic[T]):
             return self._source.get()
         except ShutDown:
             raise StopIteration from None
+
+
+def _wait(attempt: Callable[[float], int], patience: float | None, late: type[Exception]) -> bool:
+    """Callers who poll expect only Full or Empty, even when the time went in waiting for the store's lock."""
+    try:
+        return binding.wait(attempt, patience) is not None
+    except WaitTimeoutError as error:
+        raise late(str(error)) from None
 
 
 def _patience(block: bool, timeout: float | None) -> float | None:

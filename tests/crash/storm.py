@@ -50,7 +50,7 @@ class Figures(NamedTuple):
 
 
 class Storm:
-    """Each seat has one worker at a time, which leads a process group. The storm spares seat 0."""
+    """Each place has one worker at a time, which leads a process group. The storm spares place 0."""
 
     def __init__(self, store, seed, stall_limit):
         self._store = store
@@ -61,7 +61,7 @@ class Storm:
         self._progress = np.frombuffer(mmap.mmap(-1, 32 * (_VICTIMS + 1))).reshape(-1, 4)
         self._failed = mmap.mmap(-1, 1)  # a worker may be killed before it can report
         self._groups = {}
-        self._wanted = {}  # for each seat, the count of actions that shows its worker to be under way
+        self._wanted = {}  # for each place, the count of actions that shows its worker to be under way
         self._pid = os.getpid()
         self._most_spilled = 0
         self._dying = []  # process groups
@@ -72,13 +72,13 @@ class Storm:
         began = time.monotonic()
         self._warm_up()
         try:
-            for seat in range(_VICTIMS + 1):
-                self._start(seat)
+            for place in range(_VICTIMS + 1):
+                self._start(place)
             for count in range(kills):
-                seat = 1 + count % _VICTIMS
-                self._let_work(seat)
-                self._kill(seat)
-                self._start(seat)
+                place = 1 + count % _VICTIMS
+                self._let_work(place)
+                self._kill(place)
+                self._start(place)
                 if count % _CHECK_EVERY == 0:
                     self._inspect()
                 if count % _CLEAR_EVERY == 0:
@@ -87,8 +87,8 @@ class Storm:
             self._let_work(0)
         finally:
             with contextlib.ExitStack() as stack:
-                for seat in self._groups:
-                    stack.callback(self._kill, seat)
+                for place in self._groups:
+                    stack.callback(self._kill, place)
         self._inspect()
         recoveries = self._store.stats().recoveries
         messages, lost_messages = self._stream.finish()
@@ -115,36 +115,36 @@ class Storm:
         gc.collect()
         gc.freeze()
 
-    def _start(self, seat):
-        self._progress[seat, 1] = time.monotonic()
-        self._wanted[seat] = self._progress[seat, 0] + 1
+    def _start(self, place):
+        self._progress[place, 1] = time.monotonic()
+        self._wanted[place] = self._progress[place, 0] + 1
         seed = self._random.getrandbits(64)
         self._stream.expect_worker()
         if pid := os.fork():
             os.setpgid(pid, pid)
-            self._groups[seat] = pid
+            self._groups[place] = pid
             return
         try:
             os.setpgid(0, 0)
-            work(Worker(self._store, self._mailbox, self._stream, seed), self._progress[seat], self._pid)
+            work(Worker(self._store, self._mailbox, self._stream, seed), self._progress[place], self._pid)
         except BaseException:
             self._failed[0] = True
             traceback.print_exc()
         finally:
             os._exit(1)
 
-    def _let_work(self, seat):
-        """Waits until the seat's worker is under way, and a random moment more."""
+    def _let_work(self, place):
+        """Waits until the place's worker is under way, and a random moment more."""
         while True:
             time.sleep(self._random.uniform(0, _PAUSE_MAX))
             self._require_no_failure()
             stall = max(time.monotonic() - self._progress[:, 1].min(), self._progress[:, 2].max())
             assert stall <= self._stall_limit, f"a worker stalled for {stall:.1f} s"
-            if self._progress[seat, 0] >= self._wanted[seat]:
+            if self._progress[place, 0] >= self._wanted[place]:
                 return
 
-    def _kill(self, seat):
-        self._dying.append(self._groups.pop(seat))
+    def _kill(self, place):
+        self._dying.append(self._groups.pop(place))
         os.killpg(self._dying[-1], signal.SIGKILL)
 
     def _await_deaths(self):
