@@ -374,7 +374,7 @@ def test_timeouts_hold_behind_a_stopped_process_and_its_death_keeps_the_order(st
             q.get()
     with stopped_in_lock(store) as pid:
         for call in [q.get, *(partial(q.put, value) for value in [b"", [1], Fraction(1), pattern(MIB)])]:
-            with pytest.raises(pyobjstore.WaitTimeoutError, match=str(pid)):
+            with pytest.raises(queue.Empty if call == q.get else queue.Full, match=str(pid)):
                 call(timeout=0.01)
     assert q.get() == 100
     die_in_lock(store)
