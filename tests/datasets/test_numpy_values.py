@@ -78,15 +78,13 @@ def test_large_arrays_are_shared_and_writes_stay_private(kind):
 def test_a_strided_input_goes_into_the_store_without_a_temporary_copy(index):
     original = np.arange(4 * LARGE).reshape(4, -1)[index]
     round_trip(original)
-    peaks = []
-    for _ in range(2):  # the tracer also sees other threads, and any table of Python's that happens to grow
-        tracemalloc.start()
-        try:
-            ref = pyobjstore.put(original)
-            peaks.append(tracemalloc.get_traced_memory()[1])
-        finally:
-            tracemalloc.stop()
-    assert min(peaks) < original.nbytes / 10
+    tracemalloc.start()
+    try:
+        ref = pyobjstore.put(original)
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert peak < original.nbytes / 10
     assert ref.nbytes < original.nbytes + 1024
     np.testing.assert_array_equal(ref.get(), original)
 
