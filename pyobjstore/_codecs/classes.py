@@ -80,7 +80,9 @@ class _Ending:
 
 
 def _travels(cls: type, name: str, value: Any) -> bool:
-    is_slot = isinstance(value, (GetSetDescriptorType, MemberDescriptorType)) and value.__objclass__ is cls
+    # Since Python 3.15, all classes share the descriptors for __dict__ and __weakref__.
+    is_descriptor = isinstance(value, (GetSetDescriptorType, MemberDescriptorType))
+    is_slot = is_descriptor and value.__objclass__ in (cls, object)
     return not is_slot and name not in _LEFT_OUT and type(value).__name__ != "CField"
 
 
