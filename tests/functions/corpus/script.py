@@ -353,8 +353,8 @@ class Stack[Item: Point]:
 @case()
 def type_aliases(n):
     hints = typing.get_type_hints(Stack.top)
-    bound = Stack.__type_params__[0].__bound__
-    return hints["row"] is Row, len(Tree.__value__.__args__), Row.__value__.__args__[0] is bound, Stack[Point] and n
+    bound, parts = Stack.__type_params__[0].__bound__, len(Tree.__value__.__args__)
+    return hints["row"] is Row, parts, Row.__value__.__args__[0] is bound, Stack[Point] and n
 """)
 
 if sys.version_info >= (3, 14):
