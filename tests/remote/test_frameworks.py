@@ -73,4 +73,5 @@ def test_a_redis_registry_is_looked_up_from_other_machines_any_number_of_times(o
         assert far(look_up, seed=1)
         eventually(lambda: far.objects() == 0)
         origin.kill()
-        assert "out of reach" in far("failure(pyobjstore.Registry(url).lookup, 'f')")
+        # The server outlives its machine's first process by a moment, and a fetch may begin in it.
+        eventually(lambda: "out of reach" in far("str(failure(pyobjstore.Registry(url).lookup, 'f'))"))
