@@ -13,13 +13,13 @@ from pyobjstore._codecs.builder import Call, FrameBuilder, Reducer
 from pyobjstore._codecs.by_name import goes_by_name
 from pyobjstore._codecs.functions import reduce_function
 
-_CachedFunction = type(functools.cache(int))
+CachedFunction = type(functools.cache(int))
 _DISPATCHER_CODE = functools.singledispatch(int).__code__  # type: ignore[attr-defined]
 _DISPATCHER_PARTS = ("register", "dispatch", "registry", "_clear_cache")
 
 
 def find_reducer(cls: type) -> Reducer | None:
-    if cls is _CachedFunction:
+    if cls is CachedFunction:
         return _reduce_cached_function
     if cls is functools.singledispatchmethod:
         return _reduce_dispatching_method

@@ -36,8 +36,8 @@ _MODULE_BASICS = ("__name__", "__package__", "__path__", "__file__")
 _FIELDS = ("__name__", "__qualname__", "__module__", "__doc__", "__defaults__", "__kwdefaults__")
 _fields_of = operator.attrgetter(*_FIELDS)
 _BY_COMPUTED_NAME = frozenset({"globals", "eval"})
-_DEFINITIONS = (FunctionType, type, ModuleType)
-_SIMPLE = (*_DEFINITIONS, str, int, float)
+DEFINITIONS = (FunctionType, type, ModuleType)
+_SIMPLE = (*DEFINITIONS, str, int, float)
 _SURE = (type(None), str, bytes, int, float, ModuleType, BuiltinFunctionType, np.ndarray)
 _CONTAINERS = (tuple, list, dict, set, frozenset, CellType)
 _IDENTIFIER = re.compile(r"(?<![\w.])[^\W\d]\w*")
@@ -187,7 +187,7 @@ def _texts_in(annotations: Iterable[Any]) -> Iterator[str]:
 
 
 def _is_type(value: object) -> bool:
-    return isinstance(value, _DEFINITIONS) or type(value).__module__ in (
+    return isinstance(value, DEFINITIONS) or type(value).__module__ in (
         "typing",
         "types",
         "typing_extensions",

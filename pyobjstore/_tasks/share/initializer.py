@@ -10,12 +10,10 @@ from typing import Any
 
 from pyobjstore import Error, serialize
 from pyobjstore._codecs import script
-from pyobjstore._codecs.functions import is_filled
+from pyobjstore._codecs.functions import DEFINITIONS, is_filled
 from pyobjstore._tasks.share import captured
 from pyobjstore._tasks.share.captured import ABSENT, SCALARS, Place, read
 from pyobjstore._tasks.share.search import Search
-
-_DEFINITIONS = (FunctionType, type, ModuleType)
 
 
 @contextlib.contextmanager
@@ -31,8 +29,8 @@ def watching(initializer: Any) -> Iterator[None]:
         if place in before:
             is_set = value is not before[place][0] or _digest(value) != before[place][1]
         else:  # in a module that the initializer imported, any container may have been filled
-            is_set = owner is main or not isinstance(value, (*SCALARS, *_DEFINITIONS))
-        if is_set or (name in search.assigned and not isinstance(value, _DEFINITIONS)):
+            is_set = owner is main or not isinstance(value, (*SCALARS, *DEFINITIONS))
+        if is_set or (name in search.assigned and not isinstance(value, DEFINITIONS)):
             captured.initialized.add(place)
             if isinstance(owner, ModuleType):
                 script.initialized.setdefault("__main__" if owner is main else owner.__name__, set()).add(
@@ -50,8 +48,8 @@ def _digest(value: Any) -> bytes | None:
     """Tells whether the value was changed in place."""
     if isinstance(value, FunctionType):
         cells = [cell.cell_contents for cell in value.__closure__ or () if is_filled(cell)]
-        value = [each for each in (*vars(value).values(), *cells) if not isinstance(each, _DEFINITIONS)]
-    if not isinstance(value, (*_DEFINITIONS, Iterator)):
+        value = [each for each in (*vars(value).values(), *cells) if not isinstance(each, DEFINITIONS)]
+    if not isinstance(value, (*DEFINITIONS, Iterator)):
         with contextlib.suppress(Error):
             return serialize(value).digest()
     return None

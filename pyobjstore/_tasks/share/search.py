@@ -12,12 +12,12 @@ from types import FunctionType, MappingProxyType, MethodType, ModuleType
 from typing import Any
 
 from pyobjstore._codecs.by_name import goes_by_name, is_importable
+from pyobjstore._codecs.for_functools import CachedFunction
 from pyobjstore._codecs.functions import is_filled
 from pyobjstore._codecs.mentions import mentions_in
 from pyobjstore._system.modules import SCRIPT_NAMES, is_library
 from pyobjstore._tasks.share.captured import ABSENT, SCALARS, Place, read
 
-_CachedFunction = type(functools.cache(int))
 # Where decorators and descriptors keep the function that they wrap.
 _WRAPPED = ("__wrapped__", "__func__", "fget", "fset", "func", "dispatcher")
 # Each process has its own of what these define.
@@ -45,10 +45,10 @@ class Search:
 
     def meet(self, obj: object) -> None:
         kind = type(obj)
-        if not issubclass(kind, (FunctionType, type, ModuleType, _CachedFunction)) or id(obj) in self._met:
+        if not issubclass(kind, (FunctionType, type, ModuleType, CachedFunction)) or id(obj) in self._met:
             return
         self._met[id(obj)] = obj
-        if kind is _CachedFunction:
+        if kind is CachedFunction:
             self._meet_wrapped(obj)
             if goes_by_name(obj) and _is_users(sys.modules[obj.__module__]):
                 self.caches.append(obj)
@@ -151,7 +151,7 @@ def _should_travel(place: Place, value: Any) -> bool:
     if isinstance(value, ModuleType):
         return value.__name__.rpartition(".")[2] != name and _is_users(value)
     if (
-        isinstance(value, (FunctionType, type, _CachedFunction))
+        isinstance(value, (FunctionType, type, CachedFunction))
         and value.__name__ == name
         and goes_by_name(value)
     ):
