@@ -111,3 +111,25 @@ def test_a_trial_that_runs_the_script_again_fails_with_a_pointer_to_ranks(engine
     """
     output = run_script(script, engine, directory)
     assert "{'failed': 1, 'done': 1}" in output and "ranks=2" in output
+
+
+def test_a_timeout_that_another_rank_hears_of_first_leaves_the_trial_to_resume(run_here):
+    def train(config):
+        with pyobjstore.Group("training", rank := int(os.environ["RANK"]), 2) as group:
+            while True:
+                group.allreduce(np.ones(1))
+                if rank:  # so that rank 0 never hears
+                    trials.report({})
+
+    assert statuses(run_here(train, [{}], timeout=1, **SMALL)) == ["interrupted"]
+
+
+def test_a_stop_that_waits_behind_a_busy_driver_is_no_failure(run_here):
+    def train(config):
+        with pyobjstore.Group("training", int(os.environ["RANK"]), 2) as group:
+            for step in range(10**9):
+                group.allreduce(np.ones(1))
+                trials.report({"step": step})
+
+    (trial,) = run_here(train, [{}], stop={"step": 700}, on_report=lambda *_: time.sleep(0.001), **SMALL)
+    assert (trial.status, trial.error, len(trial.history)) == ("done", None, 701)

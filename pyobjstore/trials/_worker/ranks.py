@@ -142,16 +142,24 @@ class _Relay:
 
     def _on_ended(self, rank: int, ended: Ended) -> None:
         del self._running[rank]
+        is_consequence = bool(_CONSEQUENCE.search(ended.error or ""))
+        # Rank 0 may have been stopped at a report that is still unread, behind a busy driver.
+        while is_consequence and 0 in self._running and self._leader.poll():
+            self._from_rank(0, self._leader)
         if rank == 0:
             self._awaits_verdict = False
-            self._outcome = ended._replace(seconds=ended.seconds or time.monotonic() - self._clock_zero)
+            self._outcome = ended._replace(
+                seconds=ended.seconds or time.monotonic() - self._clock_zero,
+                # The others may hear a verdict first. Rank 0 is then cut short by losing them.
+                obeyed=ended.obeyed or (self._is_stopping and is_consequence),
+            )
             if ended.pruned:
                 self._stop_others()
         if ended.error is None:
             return
         error = f"In rank {rank}:\n{ended.error}" if "Traceback" in ended.error else ended.error
         # Once a trial is stopped, its ranks lose each other in mid-call. That is no failure.
-        if self._is_stopping and (rank or _CONSEQUENCE.search(error)):
+        if self._is_stopping and (rank or is_consequence):
             return
         self._errors.append(error)
         self._driver.send(Output(error.encode(errors="backslashreplace")))
