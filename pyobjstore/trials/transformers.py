@@ -33,7 +33,8 @@ class ReportCallback(TrainerCallback):  # type: ignore[misc]
         self._is_training = False
         self._has_wrapped_train = False
         self._pending: dict[str, Any] | None = None  # the latest line, which a checkpoint may yet join
-        self._is_own_save = False
+        # The latest steps at which it evaluated, at which this asked it to save, and at which it chose to.
+        self._evaluated_at = self._asked_at = self._chosen_at = -1
 
     def on_init_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         if (trial := current()) is None:
@@ -63,20 +64,28 @@ class ReportCallback(TrainerCallback):  # type: ignore[misc]
             self._flush(control)
 
     def on_evaluate(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        self._evaluated_at = state.global_step
         if self._is_training and self.checkpoint and current() is not None and not control.should_save:
-            control.should_save = self._is_own_save = True
+            control.should_save, self._asked_at = True, state.global_step
 
     def on_save(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         if not self.checkpoint or current() is None:
             return
+        step = state.global_step
+        if self._asked_at != step or args.save_strategy == "best":  # which overrules what is asked
+            self._chosen_at = step
+        self._asked_at = -1
+        if self._evaluated_at != step and _evaluates_next(args, state, control):
+            return  # a trial that resumed from here would skip that evaluation, which brings its own save
         if torch.distributed.is_initialized():
             torch.distributed.barrier()  # each rank saves its random state
-        folder = os.path.join(args.output_dir, f"{PREFIX_CHECKPOINT_DIR}-{state.global_step}")
-        self._pending = self._pending or {"step": state.global_step}
+        folder = os.path.join(args.output_dir, f"{PREFIX_CHECKPOINT_DIR}-{step}")
+        self._pending = self._pending or {"step": step}
         self._flush(control, Files(folder) if state.is_world_process_zero else None)
-        if self._is_own_save and state.is_world_process_zero and not args.load_best_model_at_end:
+        # Under save_total_limit, this folder has taken the place of one that the Trainer chose to save.
+        is_wanted = self._chosen_at == step or args.load_best_model_at_end or args.save_total_limit
+        if state.is_world_process_zero and not is_wanted:
             shutil.rmtree(folder, ignore_errors=True)
-        self._is_own_save = False
 
     def on_step_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         self._flush(control)
@@ -93,6 +102,12 @@ class ReportCallback(TrainerCallback):  # type: ignore[misc]
         if torch.distributed.is_initialized():
             torch.distributed.broadcast_object_list(must_stop)
         control.should_training_stop |= must_stop[0]
+
+
+def _evaluates_next(args: Any, state: Any, control: Any) -> bool:
+    """At the last step of an epoch, a save for the step comes before the evaluation for the epoch."""
+    ends_epoch = state.epoch % 1 == 0 or control.should_training_stop
+    return bool(ends_epoch and args.eval_strategy == "epoch" and args.eval_delay <= state.epoch)
 
 
 def _trainer_being_made() -> Any:

@@ -69,7 +69,7 @@ def test_lightning_reports_fresh_metrics_stops_and_resumes(run_here):
     assert (stopped.directory / "fit returned").exists()
 
 
-def test_transformers_reports_stops_and_resumes_and_leaves_no_checkpoint_folder(
+def test_transformers_reports_stops_and_resumes_and_leaves_only_the_folders_that_were_asked_for(
     run_here, tmp_path, monkeypatch
 ):
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
@@ -88,16 +88,9 @@ def test_transformers_reports_stops_and_resumes_and_leaves_no_checkpoint_folder(
                     raise RuntimeError("stumbled")
                 return {"loss": super().forward(x).square().mean()}
 
-        arguments = TrainingArguments(
-            str(tmp_path / "out"),
-            max_steps=99,
-            logging_steps=2,
-            eval_strategy="steps",
-            eval_steps=4,
-            report_to="none",
-            use_cpu=True,
-            disable_tqdm=True,
-        )
+        settings = {"max_steps": 99, "logging_steps": 2, "eval_strategy": "steps", "eval_steps": 4}
+        quiet = {"report_to": "none", "use_cpu": True, "disable_tqdm": True}
+        arguments = TrainingArguments(str(tmp_path / "out"), **quiet, **config.get("settings", settings))
         data = [{"x": torch.ones(1), "labels": 0}] * 32
         callbacks = [] if config.get("added") else [ReportCallback()]
         trainer = Trainer(Model(1, 1), arguments, train_dataset=data, eval_dataset=data, callbacks=callbacks)
@@ -106,11 +99,22 @@ def test_transformers_reports_stops_and_resumes_and_leaves_no_checkpoint_folder(
         trainer.train()
         (trials.current().directory / f"returned at {trainer.state.global_step}").touch()
 
-    configs = [{}, {"fails_at": 5}, {"added": True}]
-    plain, retried, added = run_here(train, configs, stop={"step": 8}, max_failures=1, max_concurrent=1)
+    by_epoch = {"max_steps": 4, "eval_strategy": "epoch"}
+    best_only = by_epoch | {"save_strategy": "best", "metric_for_best_model": "loss"}
+    configs = [
+        {},
+        {"fails_at": 5},
+        {"added": True},
+        {"fails_at": 4, "settings": by_epoch},
+        {"settings": best_only},
+    ]
+    results = run_here(train, configs, stop={"step": 8}, max_failures=1, max_concurrent=1)
+    plain, retried, added, cut_off_in_evaluation, _ = results
     for trial in plain, retried:
         assert column(trial, "step") == [2, 4, 6, 8] and (trial.directory / "returned at 8").exists()
         assert ["eval_loss" in report for report in trial.history] == [False, True, False, True]
         assert (trial.checkpoint / "model.safetensors").exists()
     assert retried.attempts == 2 and "callbacks=[...]" in added.error
-    assert not list(tmp_path.glob("out/*/checkpoint-*"))
+    assert cut_off_in_evaluation.attempts == 2 and "eval_loss" in cut_off_in_evaluation.history[0]
+    kept = sorted(path.parts[-2:] for path in tmp_path.glob("out/*/checkpoint-*"))
+    assert kept == [("trial-3", "checkpoint-4"), ("trial-4", "checkpoint-4")]
