@@ -5,6 +5,7 @@ All use of Optuna's private names is here.
 
 from __future__ import annotations
 
+import base64
 import contextlib
 import copy
 import time
@@ -13,7 +14,8 @@ from dataclasses import dataclass
 from typing import Any
 
 import pyobjstore
-from pyobjstore import InvalidArgumentError
+from pyobjstore import InvalidArgumentError, SerializationError
+from pyobjstore._codecs import script
 from pyobjstore._system import checks
 from pyobjstore.errors import ExperimentError
 from pyobjstore.trials._configs import as_config
@@ -21,7 +23,7 @@ from pyobjstore.trials._folder import layout
 from pyobjstore.trials._messages import Answer, Question
 from pyobjstore.trials._searches import Proposal, Search, count_proposed
 from pyobjstore.trials._trial import FINISHED, Trial, with_metric
-from pyobjstore.trials._values import Goal, cost, number_at, plain
+from pyobjstore.trials._values import ATOMS, Goal, cost, number_at, plain
 
 _LINK = "pyobjstore_trial"  # a user attribute of Optuna's trial: "experiment id/trial number"
 _HOPELESS_TRIALS = 20  # a search with no end gives up if its first so many all fail
@@ -111,9 +113,9 @@ class _StudyDriver(Search):
         if asked is None:
             return
         reported = self._reported.pop(trial.number, -1)
-        values = self._intermediate_values(trial)
-        if len(values) - 1 > reported:  # its last report waited for no verdict
-            asked.report(values[-1], len(values) - 1)
+        values = self._intermediate_values(trial) if self.judges else {}
+        if (last := len(values) - 1) > reported:  # its last report waited for no verdict
+            asked.report(values[last], last)
         state, result = self._outcome(trial)
         try:
             self._study.tell(asked, result, state=state, skip_if_finished=True)
@@ -164,10 +166,10 @@ class _StudyDriver(Search):
         assert value is not None
         return _EXTREME if value > _EXTREME else -_EXTREME if value < -_EXTREME else value
 
-    def _intermediate_values(self, trial: Trial) -> list[float]:
-        if not (self.judges and self._goal):
-            return []
-        return [self._value(record.metrics) for record in with_metric(trial.records, self._goal.metric)]
+    def _intermediate_values(self, trial: Trial) -> dict[int, float]:
+        """What the pruner is told of the trial's reports, by step."""
+        records = with_metric(trial.records, self._goal.metric) if self.judges and self._goal else []
+        return {step: self._value(record.metrics) for step, record in enumerate(records)}
 
     def _rebuild(self, trial: Trial) -> Any:
         state: Any = next(
@@ -177,27 +179,32 @@ class _StudyDriver(Search):
             name: self._optuna.distributions.json_to_distribution(text)
             for name, text in state.get("distributions", {}).items()
         }
-        steps = dict(state.get("intermediate_values") or enumerate(self._intermediate_values(trial)))
+        for name, text in state.get("pickled_distributions", {}).items():
+            with script.reading_records():
+                distributions[name] = pyobjstore.deserialize(bytearray(base64.b64decode(text)))
         return self._optuna.trial.create_trial(
             state=self._optuna.trial.TrialState.RUNNING,
             params={name: one.to_external_repr(state["params"][name]) for name, one in distributions.items()},
             distributions=distributions,
             user_attrs={**state.get("user_attrs", {}), _LINK: self._link(trial.number)},
             system_attrs=state.get("system_attrs"),
-            intermediate_values=steps,
+            intermediate_values=self._intermediate_values(trial),
         )
 
     def _state_of(self, asked: Any) -> dict[str, Any]:
         """What a study that was in memory needs to have this trial again."""
-        distributions, params = {}, {}
-        for name, value in asked.params.items():
-            distribution = asked.distributions[name]
-            with contextlib.suppress(TypeError):  # choices that are not JSON data
-                distributions[name] = self._optuna.distributions.distribution_to_json(distribution)
-                params[name] = distribution.to_internal_repr(value)
+        values, params, as_json, pickled = asked.params, {}, {}, {}
+        for name, distribution in asked.distributions.items():
+            params[name] = distribution.to_internal_repr(values[name])
+            if all(type(choice) in ATOMS for choice in getattr(distribution, "choices", ())):
+                as_json[name] = self._optuna.distributions.distribution_to_json(distribution)
+            else:  # JSON would turn a tuple into a list, which Optuna takes for another choice
+                with contextlib.suppress(SerializationError):
+                    pickled[name] = base64.b64encode(pyobjstore.serialize(distribution).tobytes()).decode()
         # Samplers keep their own notes there, such as which point of a grid this is.
         notes = self._study._storage.get_trial_system_attrs(asked._trial_id)
-        return {"distributions": distributions, "params": plain(params), "system_attrs": plain(notes)}
+        state = {"distributions": as_json, "params": plain(params), "system_attrs": plain(notes)}
+        return state | {"pickled_distributions": pickled} if pickled else state
 
 
 class PrunedSearch(_StudyDriver):
@@ -320,19 +327,17 @@ class ObjectiveSearch(_StudyDriver):
 
     def answer(self, trial: Trial, question: Question) -> Answer:
         try:
-            reply = pyobjstore.serialize(
-                self._reply(trial.number, *pyobjstore.deserialize(bytearray(question.frame), question.refs))
-            )
+            with script.reading_records():  # so that a function among the choices is the same in each trial
+                arguments = pyobjstore.deserialize(bytearray(question.frame), question.refs)
+            reply = pyobjstore.serialize(self._reply(trial.number, *arguments))
         except Exception as error:
             reply = pyobjstore.serialize(("error", error))
         return Answer(reply.tobytes(), reply.refs)
 
     def _reply(self, number: int, is_study: bool, name: str, arguments: Any) -> tuple[str, Any]:
-        asked = self._asked.get(number)
-        if asked is None:  # the study heard of its end, but the run was cut off before recording that
-            asked = self._earlier[self._link(number)]
-            if name == "should_prune":
-                return "value", asked.state.name == "PRUNED"
+        asked = self._optunas_trial(number)
+        if name == "should_prune" and number not in self._asked:
+            return "value", asked.state.name == "PRUNED"
         found = getattr(self._study if is_study else asked, name)
         if arguments is None:
             if name == "user_attrs":
@@ -343,13 +348,22 @@ class ObjectiveSearch(_StudyDriver):
         return "value", found(*arguments[0], **arguments[1])
 
     def revise(self, trial: Trial, *, is_leaving: bool) -> Proposal | None:
-        asked = self._asked.get(trial.number)
-        if asked is None or not (is_leaving or trial.number in self._changed):
+        if not (is_leaving or trial.number in self._changed):
             return None
         self._changed.discard(trial.number)
-        steps = self._study._storage.get_trial(asked._trial_id).intermediate_values
-        more = {"user_attrs": plain(asked.user_attrs), "intermediate_values": list(steps.items())}
-        return Proposal(asked.params, self._state_of(asked) | more)
+        asked = self._optunas_trial(trial.number)
+        return Proposal(asked.params, self._state_of(asked) | {"user_attrs": plain(asked.user_attrs)})
+
+    def _optunas_trial(self, number: int) -> Any:
+        """A frozen one if the study heard of its end, but the run was cut off before recording that."""
+        return self._asked.get(number) or self._earlier[self._link(number)]
+
+    def _intermediate_values(self, trial: Trial) -> dict[int, float]:
+        """Optuna keeps the first value of a step that is reported twice."""
+        reports = [
+            report for report in reversed(trial.history) if report.keys() == {"step", "intermediate_value"}
+        ]
+        return dict(sorted({report["step"]: report["intermediate_value"] for report in reports}.items()))
 
     def finished(self, trial: Trial) -> None:
         asked = self._asked.get(trial.number)
