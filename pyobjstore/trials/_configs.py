@@ -27,6 +27,9 @@ class PackedConfig(NamedTuple):
     refs: list[Ref[Any]]
     has_large_values: bool = False
 
+    def unpacked(self) -> dict[str, Any]:
+        return unpack(self.data, self.refs)
+
 
 def is_plain(value: Any) -> bool:
     """Whether it is small, and JSON gives it back exactly."""
@@ -167,4 +170,4 @@ def recorded_config(event: dict[str, Any], objects_folder: str) -> dict[str, Any
 
 
 def as_value(config: dict[str, Any] | SavedConfig) -> dict[str, Any]:
-    return unpack(*config.load({})[:2]) if isinstance(config, SavedConfig) else config
+    return config.load({}).unpacked() if isinstance(config, SavedConfig) else config

@@ -10,6 +10,7 @@ import os
 import shutil
 import stat
 import tempfile
+import threading
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -27,7 +28,10 @@ _LOCK = "lock"
 # A path within the folder, its permissions, and its bytes or a Ref to them. A folder has None.
 _Entry = tuple[str, int, bytes | Ref[Any] | None]
 
-_own: dict[str, tuple[int, int]] = {}  # the temporary folders, each with its maker's pid and its lock
+# This process's temporary folders. They share a parent, which is locked to show that its maker is alive.
+_folders: set[Path] = set()
+_parents: dict[str, int] = {}  # with the lock's descriptor; several only if something removed the first
+_changing = threading.RLock()
 
 
 class Files:
@@ -97,31 +101,41 @@ def restore(entries: list[_Entry]) -> Path:
 
 def temporary_folder() -> Path:
     """It lasts until this process ends, or the `temporary_scope` in which it is made."""
+    with _changing:
+        folder = Path(next(filter(os.path.isdir, _parents), None) or _make_parent(), os.urandom(8).hex())
+        _folders.add(folder)
+        folder.mkdir()
+    return folder
+
+
+def _make_parent() -> str:
     remove_abandoned()
     parent = tempfile.mkdtemp(prefix=_PREFIX)
     with atomic_files.whole_file(f"{parent}/{_LOCK}") as descriptor:  # so it is never seen unlocked
         with contextlib.suppress(OSError):  # a file system without locks
             file_locks.lock(descriptor)
-        _own[parent] = os.getpid(), os.dup(descriptor)
-    (folder := Path(parent, "checkpoint")).mkdir()
-    return folder
+        _parents[parent] = os.dup(descriptor)
+    return parent
 
 
 @contextlib.contextmanager
 def temporary_scope() -> Iterator[None]:
-    before = set(_own)
+    before = set(_folders)
     try:
         yield
     finally:
-        _remove(set(_own) - before)
+        _remove(_folders - before)
 
 
-def _remove(parents: set[str]) -> None:
-    for parent in parents:
-        maker, descriptor = _own.pop(parent)
-        if maker == os.getpid():
+def _remove(folders: set[Path]) -> None:
+    with _changing:
+        _folders.difference_update(folders)
+        for folder in folders:
+            shutil.rmtree(folder, ignore_errors=True)
+        while _parents and not _folders:
+            parent, descriptor = _parents.popitem()
             shutil.rmtree(parent, ignore_errors=True)
-        os.close(descriptor)
+            os.close(descriptor)
 
 
 def remove_abandoned() -> None:
@@ -133,4 +147,11 @@ def remove_abandoned() -> None:
                     shutil.rmtree(parent, ignore_errors=True)
 
 
-atexit.register(lambda: _remove(set(_own)))
+def _forget_after_fork() -> None:
+    """A child may read the folders that it inherits, but must not remove them."""
+    global _folders, _parents, _changing
+    _folders, _parents, _changing = set(), {}, threading.RLock()
+
+
+os.register_at_fork(after_in_child=_forget_after_fork)
+atexit.register(lambda: _remove(set(_folders)))

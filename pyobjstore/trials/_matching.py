@@ -18,7 +18,7 @@ import xxhash
 
 import pyobjstore
 from pyobjstore import Ref
-from pyobjstore.trials._configs import ConfigPacker, as_value, is_plain, recorded_config, summary_of, unpack
+from pyobjstore.trials._configs import ConfigPacker, as_value, is_plain, recorded_config, summary_of
 from pyobjstore.trials._folder import layout
 from pyobjstore.trials._trial import Trial
 
@@ -42,7 +42,7 @@ class Matcher:
         """Whether a recorded trial that no earlier config has taken has this value."""
         if not self.unmatched:
             return False
-        loaded = config if is_plain(config) else unpack(*self._packer.pack(config)[:2])
+        loaded = config if is_plain(config) else self._packer.pack(config).unpacked()
         for key in (_key(loaded), json.dumps(summary_of(config))):
             if self._left[key]:
                 self._left[key] -= 1

@@ -19,7 +19,7 @@ from pyobjstore import Ref
 
 
 class Channel(Protocol):
-    """A worker's line to the driver. The worker never makes two sends, or two receives, at once."""
+    """A worker's line to the driver. Several threads may send at once, but only one receives."""
 
     def send(self, message: Any) -> None:
         """Should not wait for the driver to read it, unless many are unread."""

@@ -12,15 +12,14 @@ import numpy as np
 
 from pyobjstore import InvalidArgumentError
 from pyobjstore._system import checks
-from pyobjstore.trials._configs import ConfigPacker, as_config, snapshot, unpack
+from pyobjstore.trials._configs import ConfigPacker, as_config, snapshot
 from pyobjstore.trials._searches import iterate
 
 _MAX_MEMBERS = 10_000
 
 
 def _copy(packer: ConfigPacker, config: Any) -> dict[str, Any]:
-    packed = packer.pack(as_config(config, "configs"))
-    return unpack(packed.data, packed.refs)
+    return packer.pack(as_config(config, "configs")).unpacked()
 
 
 class Population:

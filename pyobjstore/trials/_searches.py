@@ -38,6 +38,7 @@ class Search:
                 given for given in self._configs if not matcher.take(as_config(given, "configs"))
             )
             if self._has_fixed_size:
+                # Each member whose config is no longer given keeps its place, at a new config's cost.
                 new = list(self._configs)
                 self._configs = iter(new[max(0, matcher.unmatched - _count_added(recorded)) :])
 

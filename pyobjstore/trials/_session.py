@@ -8,8 +8,8 @@ import threading
 import time
 import warnings
 from collections import deque
-from collections.abc import Callable, Iterator, Mapping
-from typing import TYPE_CHECKING, Any, NamedTuple
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
 import pyobjstore
 from pyobjstore import InvalidArgumentError
@@ -119,16 +119,18 @@ class Session:
                     self._is_talking = False
 
     def ask(self, question: Question) -> Answer:
+        """Unwinds the trial instead, if it is to stop."""
         with self._lock:
             self._is_talking = True
             try:
                 self._channel.send(question)
-                while not isinstance(message := self._channel.receive(), Answer):
+                while self.reason is None and not isinstance(message := self._channel.receive(), Answer):
                     self._obey(message)
             finally:
                 self._is_talking = False
             self.flush()
-            return message
+            self.unwind_if_over()
+            return cast(Answer, message)
 
     def unwind_if_over(self) -> None:
         if self.reason is not None and not self._is_talking:
@@ -192,14 +194,27 @@ class Session:
     def _store(self, state: Any) -> pyobjstore.Ref[Any] | None:
         if state is None:
             return None
+        parts = state.values() if type(state) is dict else state if type(state) is tuple else (state,)
+        if self._start.directory:
+            _refuse_files_around(self._start.directory, parts)
         ref = pyobjstore.put(state)
-        self._named_paths = _paths_named_by(state)
+        self._named_paths = _paths_among(parts)
         return ref
 
 
-def _paths_named_by(state: Any) -> list[str]:
-    """Those that are the checkpoint or one of its values. Text counts if it is the full path of a file."""
-    values = state.values() if type(state) is dict else state if type(state) is tuple else (state,)
+def _refuse_files_around(directory: str, values: Iterable[Any]) -> None:
+    from pyobjstore.trials._files import Files  # here, as it would slow the import of this package
+
+    for folder in (os.path.realpath(value.folder) for value in values if type(value) is Files):
+        if os.path.commonpath([folder, os.path.realpath(directory)]) == folder:
+            raise InvalidArgumentError(
+                f"{folder} holds this trial's records, so each checkpoint would contain the earlier ones. "
+                "Save to a subfolder, and give Files that."
+            )
+
+
+def _paths_among(values: Iterable[Any]) -> list[str]:
+    """Text counts if it is the full path of a file."""
     paths = []
     for value in values:
         if isinstance(value, os.PathLike) or (

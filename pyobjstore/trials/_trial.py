@@ -11,7 +11,7 @@ import pyobjstore
 from pyobjstore._codecs import script
 from pyobjstore._system.text import printable
 from pyobjstore.errors import ExperimentError, NoBestTrialError
-from pyobjstore.trials._configs import PackedConfig, SavedConfig, as_value, unchanged, unpack
+from pyobjstore.trials._configs import PackedConfig, SavedConfig, as_value, unchanged
 from pyobjstore.trials._folder import layout
 from pyobjstore.trials._folder.checkpoints import latest_checkpoint, load_checkpoint
 from pyobjstore.trials._folder.jsonl import field, read_lines
@@ -39,7 +39,7 @@ class Trial:
     described: unlike `config`, reading it never unpickles anything.
     """
 
-    # Pickles of earlier versions lack these.
+    # Defaults, for a Trial that an earlier version pickled.
     _goal: Goal | None = None
     _unsaved_best: pyobjstore.Ref[Any] | None = None
 
@@ -72,7 +72,7 @@ class Trial:
         if isinstance(self._config, SavedConfig):
             return as_value(self._config)
         if self._as_given is not None and not unchanged(self._config, self._as_given):
-            return unpack(self._as_given.data, self._as_given.refs)
+            return self._as_given.unpacked()
         return self._config
 
     @property
@@ -147,17 +147,17 @@ class Trial:
         return read_lines(f"{self.folder}/{layout.REPORTS}", _parse_record)
 
     def _best_file(self) -> tuple[float, layout.CheckpointFile] | None:
-        """The best of its checkpoints on disk, after that one's cost."""
-        files = {file.step: file for file in reversed(layout.checkpoint_files(self.folder))}
+        """The cost and the file of the best checkpoint on disk."""
+        # A copy of a donor's checkpoint came with no report of this trial.
+        inherited = {(event.get("checkpoint"), event.get("step")) for event in self._config_events}
+        own = (file for file in reversed(layout.checkpoint_files(self.folder)) if file not in inherited)
+        files = {file.step: file for file in own}
         if self._goal is None or not files:
             return None
         records = self.records
         if files.keys() - {record.step for record in records}:  # it has gone on since they were read
             records = self._read_records()
-        # A copy of a donor's checkpoint came with no report of this trial.
-        inherited = {(event.get("checkpoint"), event.get("step")) for event in self._config_events}
-        records = [r for r in standing(records) if r.step in files and files[r.step] not in inherited]
-        for record in _ranked(records, self._goal):
+        for record in _ranked([record for record in standing(records) if record.step in files], self._goal):
             return cost(record.metrics, *self._goal) or 0.0, files[record.step]
         return None
 

@@ -114,6 +114,39 @@ def test_files_refuses_what_it_cannot_keep(tmp_path):
         pyobjstore.put(trials.Files(tmp_path))
 
 
+def test_files_refuses_the_folder_that_holds_the_trials_own_checkpoints(run_here):
+    def save_there(config):
+        trials.report({}, checkpoint=trials.Files(trials.current().directory))
+
+    (trial,) = run_here(save_there, [{}], engine="inline")
+    assert "Save to a subfolder" in trial.error
+
+
+def test_many_copies_share_one_descriptor_and_outlive_a_forked_child(run_here):
+    def read_often(config):
+        train(config)
+        copies, descriptors = [trials.last_checkpoint()], len(os.listdir("/proc/self/fd"))
+        copies += [trials.last_checkpoint() for _ in range(5)]
+        if not os.fork():
+            return None
+        os.wait()
+        assert [trail(copy) for copy in set(copies)] == ["a"] * 6
+        assert len(os.listdir("/proc/self/fd")) <= descriptors
+
+    run_here(read_often, [{"name": "a", "losses": [1]}], raise_on_failure=True)
+
+
+def test_an_heirs_best_checkpoint_is_not_hidden_by_its_donors_of_the_same_step(run_here):
+    def train(config):
+        if not trials.last_checkpoint():
+            trials.report(config, checkpoint=config)
+        trials.report({"loss": 9})
+
+    members = trials.Population([{"loss": 1}, {"loss": 2}], lambda config, _: config, interval=1)
+    _, heir = run_here(train, members, engine="inline", **MINIMISE)
+    assert (heir.checkpoint, heir.best_checkpoint) == ({"loss": 1}, {"loss": 2})
+
+
 def test_no_temporary_copy_outlives_its_process_even_a_killed_one(directory, tmp_path):
     script = """
         import os, signal, sys

@@ -8,6 +8,7 @@ import pytest
 
 import pyobjstore
 from pyobjstore import trials
+from tests.support import run_script, start_script
 from tests.trials.helpers import statuses
 
 pytestmark = pytest.mark.integration
@@ -135,3 +136,67 @@ def test_all_ranks_get_the_same_suggestions(directory):
     study = optuna.create_study()
     trials.optimize(study, objective, 1, ranks=2, directory=directory, raise_on_failure=True)
     assert study.best_value == 2 * study.best_params["x"]
+
+
+def test_choices_that_are_no_json_survive_a_kill_and_so_do_intermediate_values(directory):
+    script = """
+        import os, signal, sys, optuna
+        from pyobjstore import trials
+
+        def relu(): ...
+        def gelu(): ...
+
+        def objective(trial, driver):
+            layers = trial.suggest_categorical("layers", [(n, n) for n in range(99)])
+            activation = trial.suggest_categorical("activation", [relu, gelu])
+            assert activation in (relu, gelu) and trials.last_checkpoint() in (None, layers)
+            trial.report(layers[0], step := trials.current().attempt)
+            trials.report({}, checkpoint=layers)
+            if (trial.number, step) == (2, 1):
+                while not trials.load(sys.argv[1])[2].checkpoint:
+                    pass
+                os.kill(driver, signal.SIGKILL)
+                signal.pause()
+            return layers[0]
+
+        study = optuna.create_study(sampler=optuna.samplers.RandomSampler())
+        results = trials.optimize(study, objective, 4, directory=sys.argv[1], resume=True, max_concurrent=1,
+                                  params={"driver": os.getpid()}, raise_on_failure=True)
+        assert [trial.params for trial in study.trials] == [trial.config for trial in results]
+        print([list(trial.intermediate_values) for trial in study.trials])
+    """
+    with start_script(script, directory) as process:
+        assert process.wait(60) == -signal.SIGKILL
+    assert run_script(script, directory) == "[[1], [1], [1, 2], [1]]\n"
+
+
+def test_a_trial_that_only_the_study_knows_as_finished_gets_its_config_back(directory):
+    def search():
+        objective = lambda trial: trial.suggest_float("x", 0, 1)  # noqa: E731
+        return trials.optimize(study, objective, 1, directory=directory, resume=True, engine="inline")
+
+    study = optuna.create_study()
+    search()
+    events = directory / "events.jsonl"
+    events.write_text("".join(events.read_text().splitlines(True)[:3]))  # up to the trial's start
+    assert search().best().config == study.best_params
+
+
+def test_the_records_grow_in_step_with_an_objectives_reports(directory):
+    def objective(trial):
+        for step in range(300):
+            trial.set_user_attr("epoch", step)
+            trial.report(0, step)
+        return 0
+
+    trials.optimize(optuna.create_study(), objective, 1, directory=directory, engine="inline")
+    assert (directory / "events.jsonl").stat().st_size < 300 * 300
+
+
+def test_an_inline_objective_that_asks_but_never_reports_ends_at_its_time_limit(directory):
+    def objective(trial):
+        while True:
+            trial.set_user_attr("alive", True)
+
+    options = {"directory": directory, "engine": "inline", "time_limit": 0.01}
+    assert "time limit" in trials.optimize(optuna.create_study(), objective, 1, **options)[0].error

@@ -76,3 +76,16 @@ def test_a_study_is_told_of_added_and_stopped_trials(directory, steer, form):
         running.result()
     assert [trial.state.name for trial in study.trials] == ["PRUNED", "COMPLETE"]
     assert (study.best_params, study.best_value) == ({"i": 7}, 7)
+
+
+def test_a_stop_that_comes_too_late_for_an_inline_trial_does_not_end_the_next(run_here, directory):
+    def train(config):
+        if config["i"] == 0:
+            (directory / "requests").mkdir()
+            (directory / "requests" / "late.request").write_text('{"stop": 0}')
+            time.sleep(0.1)  # the driver looks for requests as soon as this returns
+        else:
+            for step in range(3):
+                trials.report({"step": step})
+
+    assert [len(trial.history) for trial in run_here(train, numbered(2), engine="inline")] == [0, 3]

@@ -162,7 +162,7 @@ class Attempts:
         self._stop_waiting(live)
         live.unanswered = report.serial
         live.stop_clock(report.seconds)
-        if trial.seconds > 1.05 * live.recorded_seconds + 1:  # for a run that resumes after a kill
+        if trial.seconds > 1.05 * live.recorded_seconds + 1:  # so that a kill loses little of its time
             live.recorded_seconds = trial.seconds
             self._records.clock(trial)
         if live.inheritance is not None:
@@ -223,7 +223,8 @@ class Attempts:
         if ended.warning:
             self._clerk.progress.warn(ended.warning)
         if live.halted_at is not None and not ended.obeyed and live.leaving in ("paused", "stopped"):
-            live.leaving = None if ended.error is None else live.leaving  # it came to its own end first
+            # It came to its own end before it heard the order. If that was a failure, the order stands.
+            live.leaving = None if ended.error is None else live.leaving
         if ended.pruned:
             live.leaving = "pruned"
         live.stop_clock(ended.seconds)
@@ -252,7 +253,7 @@ class Attempts:
             self._on_leave(live, "", f"pyobjstore.WorkerDiedError: {lost.reason}\n")
 
     def _on_leave(self, live: LiveTrial, reason: str, error: str | None) -> None:
-        """It has lost its worker. With both a reason and an error, it fails with no retry."""
+        """The trial has left its worker. An error is retried, unless it has a `reason`: the time limit."""
         self._stop_waiting(live)
         live.stop_clock()
         self.record_revision(live, is_leaving=True)

@@ -66,10 +66,11 @@ class Clerk:
         live.packed = self.load_config(trial._config)
 
     def load_config(self, config: dict[str, Any] | SavedConfig) -> PackedConfig:
-        packed = config.load(self._loaded) if isinstance(config, SavedConfig) else self.pack(config)
-        if isinstance(config, SavedConfig):
-            for ref, path in zip(packed.refs, config.paths, strict=True):
-                self.saver.homes.note_saved(ref, path)
+        if not isinstance(config, SavedConfig):
+            return self.pack(config)
+        packed = config.load(self._loaded)
+        for ref, path in zip(packed.refs, config.paths, strict=True):
+            self.saver.homes.note_saved(ref, path)
         self._loaded = dict(list(self._loaded.items())[-_LOADED_OBJECTS:])
         return packed
 

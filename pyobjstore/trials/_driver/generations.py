@@ -12,7 +12,7 @@ from __future__ import annotations
 from typing import Any
 
 from pyobjstore import Error, StoreFullError
-from pyobjstore.trials._configs import as_config, recorded_config, unpack
+from pyobjstore.trials._configs import as_config, recorded_config
 from pyobjstore.trials._driver.clerk import Clerk
 from pyobjstore.trials._driver.live import Inheritance, LiveTrial
 from pyobjstore.trials._driver.roster import Roster
@@ -95,9 +95,7 @@ class Generations:
     def _bequeath(self, donor: LiveTrial, heir: LiveTrial, rng: Any) -> dict[str, Any]:
         """Gives the entry for the meeting's record."""
         assert donor.packed is not None and donor.checkpoint is not None
-        config = as_config(
-            self._population.mutate(unpack(donor.packed.data, donor.packed.refs), rng), "mutate"
-        )
+        config = as_config(self._population.mutate(donor.packed.unpacked(), rng), "mutate")
         packed = self._clerk.pack(config)
         heir.inheritance = Inheritance(donor.trial.number, config, packed, donor.checkpoint)
         return {
@@ -113,9 +111,7 @@ class Generations:
         folder, file = self._donors_file(entry)
         try:
             checkpoint = Checkpoint(file, load_checkpoint(folder, file), 0)
-            config = unpack(
-                *self._clerk.load_config(recorded_config(entry, layout.objects_folder(folder)))[:2]
-            )
+            config = self._clerk.load_config(recorded_config(entry, layout.objects_folder(folder))).unpacked()
             live.inheritance = Inheritance(entry["donor"], config, self._clerk.pack(config), checkpoint)
             live.serial = max(live.serial, entry["own_checkpoint"])
         except StoreFullError:

@@ -102,7 +102,7 @@ class Driver:
         if clerk.observers.due:
             with self._signals.interruptible():
                 clerk.observers.call_back()
-        if not self._crew.busy if self._timed_out else self._exhausted and not self._roster.live:
+        if (self._exhausted and not self._roster.live) or (self._timed_out and not self._crew.busy):
             return False
         waits_for_disk = (
             crowded or clerk.settling or (self._generations and self._generations.have_all_arrived())

@@ -43,7 +43,7 @@ class Records:
         self.goal = goal
         self.earlier = Recorded([], {}, {}, [])  # what the runs before this one recorded
         self.trials: list[Trial] = []
-        self.hurry = False  # once set, long CSV files are left for the run that resumes
+        self.hurry = False  # set once the run is cut off: long CSV files are then left to a resumed run
         self._manifest: dict[str, Any] = {"format": layout.FORMAT, "version": layout.VERSION}
         self._manifest |= {"id": os.urandom(8).hex(), "created": time.time()}
         self._hurried_rows = 0
@@ -296,7 +296,7 @@ class Records:
             )
 
     def _check_trial_folders(self) -> None:
-        """Each has had its config.json since the trial was made."""
+        """A trial's config.json is written at its creation, so its absence means that files were removed."""
         if self.has_experiment and not self.hurry and not self._writer.has_failed:
             paths = (f"{trial.folder}/{layout.CONFIG}" for trial in self.trials[self._first_new :])
             if lost := [os.path.dirname(path) for path in paths if not os.path.exists(path)]:

@@ -78,6 +78,7 @@ class InlineEngine(Engine):
     def send(self, worker: Hashable, message: Any) -> None:
         if isinstance(message, Start):
             self._start = message
+            self._inbox.clear()  # a verdict may have come too late for the last trial
         else:
             self._inbox.append(message)
 
@@ -100,7 +101,6 @@ class InlineEngine(Engine):
             raise carrier.args[0] from carrier.args[0].__cause__
         finally:
             self._is_working = False
-            self._inbox.clear()
         self._events.append((worker, ended))
 
     def dismiss(self, worker: Hashable, *, kill: bool = False) -> None:

@@ -121,6 +121,7 @@ class Saver:
         self._enqueue(path, _File(path, ref, 0, "large config value"))
 
     def _enqueue(self, folder: str, *files: _File) -> None:
+        """Queues these after any that wait or were refused, and drops those that would not be kept."""
         with self._condition:
             queued = self._queues.get(folder, ())
             for file in queued:

@@ -90,7 +90,10 @@ def save_object(
     check: Callable[[], None] = lambda: None,
     save_apart: Callable[[pyobjstore.Ref[Any]], str] | None = None,
 ) -> None:
-    """Save durably. `check` is called often, and raises to abandon the file. homes.py has `save_apart`."""
+    """Save durably. `check` is called often, and raises to abandon the file.
+
+    `save_apart` saves bytes that the object shares with others in a file of their own, and gives its path.
+    """
     with whole_file(path) as descriptor:
         stream: Any = _ChunkedStream(descriptor, check)
         if save_apart is None:

@@ -251,7 +251,7 @@ class Mirror:
                         self._copied.pop(folder)  # it is the mirror's folder that has gone
                         raise
                     vanished = True
-                    self._unused_homes.clear()
+                    self._unused_homes.clear()  # the mirror keeps an older checkpoint, which may name them
         copied = self._copied[folder]
         # An old checkpoint goes only when its successor is there.
         for name in [] if vanished else set(filter(_is_trial_file, copied)) - {e.name for e in entries}:

@@ -95,7 +95,8 @@ class Uploads:
     def _is_let_go(self, name: str, is_last: bool) -> bool:
         if name in self._pointers:
             return self._pointers[name]() is None
-        return is_last or self.destination.run not in name  # or else its report may be on the way
+        # An unknown upload of this run may belong to a report that is still on its way.
+        return is_last or self.destination.run not in name
 
     def _named_on_disk(self) -> set[str]:
         found = set()

@@ -6,9 +6,7 @@ import contextlib
 import faulthandler
 import gc
 import os
-import threading
 import time
-from typing import Any
 
 from pyobjstore._tasks.workers import reseed
 from pyobjstore.trials import _rerun
@@ -19,27 +17,8 @@ from pyobjstore.trials._worker.output import Capture
 from pyobjstore.trials._worker.ranks import Ranks
 
 
-class _SharedChannel:
-    """Lets the trial and the thread that forwards its output both send."""
-
-    def __init__(self, channel: Channel) -> None:
-        self._channel = channel
-        self._sending = threading.RLock()
-
-    def send(self, message: Any) -> None:
-        with self._sending:
-            self._channel.send(message)
-
-    def poll(self, timeout: float = 0) -> bool:
-        return self._channel.poll(timeout)
-
-    def receive(self) -> Any:
-        return self._channel.receive()
-
-
 def serve(channel: Channel) -> None:
     """Run trials until the driver dismisses this worker."""
-    channel = _SharedChannel(channel)
     capture = _set_up(channel)
     home = None
     with contextlib.suppress(FileNotFoundError):  # it has been deleted
@@ -65,7 +44,6 @@ def serve(channel: Channel) -> None:
 
 
 def _serve_as_rank(channel: Channel, start: Start, rank: int) -> None:
-    channel = _SharedChannel(channel)
     channel.send(_run(start, channel, _set_up(channel), rank))
 
 

@@ -65,7 +65,6 @@ class _Remote:
         question = pyobjstore.serialize((self._is_study, name, arguments))
         answer = self._session.ask(Question(question.tobytes(), question.refs))
         kind, content = pyobjstore.deserialize(bytearray(answer.frame), answer.refs)
-        self._session.unwind_if_over()
         if kind == "error":
             raise content
         return functools.partial(self._call, name) if kind == "method" else content

@@ -99,9 +99,8 @@ class Capture:
             with tempfile.TemporaryFile() as nameless:
                 self._spool = os.dup(nameless.fileno())
             fcntl.fcntl(self._spool, fcntl.F_SETFL, os.O_APPEND)
-            with contextlib.suppress(
-                RuntimeError
-            ):  # without a thread, native output waits for the next print
+            # Without this thread, native output waits for the next print.
+            with contextlib.suppress(RuntimeError):
                 threading.Thread(target=self._keep_draining, name="trial-output", daemon=True).start()
         return self._spool
 

@@ -22,7 +22,7 @@ _Seat = TypeVar("_Seat")
 
 
 class Shelf:
-    """A seat's side."""
+    """The checkpoints that a seat keeps. It uploads the largest, if it has a destination."""
 
     def __init__(self, destination: Destination | None, token_of: Callable[[Ref[Any]], str]) -> None:
         self._destination = destination
