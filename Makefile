@@ -14,7 +14,7 @@ C_SOURCES := setup.py $(shell find csrc pyobjstore/include -name '*.[ch]' -o -na
 IN_CORE := PATH="$(CURDIR)/$(CORE):$$PATH"
 IN_ALL := PATH="$(CURDIR)/$(ALL):$$PATH"
 
-.PHONY: help demo test test-all test-integration lint bench bench-peers chart stress sanitize model dist clean
+.PHONY: help demo test test-all test-integration lint bench bench-peers bench-pages stress sanitize model dist clean
 .NOTPARALLEL:
 
 help: ## List the targets
@@ -49,7 +49,8 @@ bench-peers: ## Install Plasma and vineyard for `make bench` (PYTHON must be 3.1
 	$(PYTHON) -m venv $(PEERS)/vineyard
 	$(PEERS)/vineyard/bin/pip install -q vineyard 'setuptools<80'
 
-chart: .venv-all/built ## Redraw the README's chart from the last `make bench`
+bench-pages: .venv-all/built ## Write the last `make bench` into docs/benchmarks/ and the README's chart
+	$(ALL)/python -m benchmarks.pages
 	$(ALL)/python -m benchmarks.chart
 
 stress: .venv/built ## Kill 100,000 processes at work in one store (KILLS=1000 for fewer)

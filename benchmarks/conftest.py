@@ -2,7 +2,7 @@
 
     make bench                                     # everything
     pytest benchmarks/test_store.py -k cold        # some rows
-    python -m benchmarks.report --pages            # write the saved rows into docs/benchmarks/
+    make bench-pages                               # write the saved rows into docs/benchmarks/
 
 A contender is a module-level function. `bench.run` calls it in a new process, which is a job of its own
 with the settings of tests/services.py, and waits for it. Its arguments and result travel as JSON. It sets

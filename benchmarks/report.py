@@ -1,12 +1,10 @@
-"""Saves and prints the table of ratios: python -m benchmarks.report [--pages] [AREA...]"""
+"""Saves and prints the table of ratios: python -m benchmarks.report [AREA...]"""
 
 import argparse
 import collections
 import io
 import json
-import re
 import shutil
-from pathlib import Path
 
 from rich import box
 from rich.console import Console
@@ -17,8 +15,6 @@ from benchmarks.contender import ROOT
 from benchmarks.rows import Row
 
 SAVED = ROOT / ".benchmarks" / "ratios.json"
-PAGES = ROOT / "docs" / "benchmarks"
-_TABLE = re.compile(r"(?P<mark><!-- rows: (?P<area>\w+) ?(?P<pattern>.*?) -->\n)\n?(\|.*\n)*")
 FORMAT = 1
 COLUMNS = ("Case", "pyobjstore", "Best peer", "Ratio", "Target", "Result", "Other peers")
 SCALES = {
@@ -28,10 +24,12 @@ SCALES = {
 }
 
 
-def load(path=SAVED):
-    saved = json.loads(Path(path).read_text())
+def load():
+    if not SAVED.exists():
+        raise SystemExit("No benchmark has been run yet. Run `make bench`.")
+    saved = json.loads(SAVED.read_text())
     if saved["format"] > FORMAT:
-        raise SystemExit(f"{path} has format {saved['format']}, but this version reads {FORMAT}. Delete it.")
+        raise SystemExit(f"{SAVED} has format {saved['format']}, but this version reads {FORMAT}. Delete it.")
     return [Row.from_json(row) for row in saved["rows"]]
 
 
@@ -83,41 +81,11 @@ def as_text(rows):
     return "".join(line.rstrip() + "\n" for line in text.getvalue().splitlines())
 
 
-def as_markdown(rows):
-    """For the manual, which leaves the targets to the benchmarks' source."""
-    body = [cells(row) for row in rows]
-    used = [
-        n
-        for n, title in enumerate(COLUMNS)
-        if title not in ("Target", "Result") and any(line[n] for line in body)
-    ]
-    lines = [COLUMNS, ["---"] * len(COLUMNS), *body]
-    return "".join(f"| {' | '.join(line[column] for column in used)} |\n" for line in lines)
-
-
-def update_pages(rows):
-    """Writes each table that follows `<!-- rows: AREA PATTERN -->`, from the rows whose names match."""
-
-    def table(found):
-        chosen = [row for row in rows if row.area == found["area"] and re.search(found["pattern"], row.name)]
-        return f"{found['mark']}\n{as_markdown(chosen)}" if chosen else found[0]
-
-    for page in PAGES.glob("*.md"):
-        page.write_text(_TABLE.sub(table, page.read_text(encoding="utf-8")), encoding="utf-8")
-
-
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("areas", nargs="*", help="show only these, such as store")
-    parser.add_argument("--pages", action="store_true", help="write them into docs/benchmarks")
     options = parser.parse_args()
-    if not SAVED.exists():
-        raise SystemExit("No benchmark has been run yet. Run `make bench`.")
-    rows = [row for row in load() if not options.areas or row.area in options.areas]
-    if options.pages:
-        update_pages(rows)
-    else:
-        print(as_text(rows), end="")
+    print(as_text([row for row in load() if not options.areas or row.area in options.areas]), end="")
 
 
 if __name__ == "__main__":

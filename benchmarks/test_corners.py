@@ -1,5 +1,5 @@
 """No slow corner: each case of corners/ at its usual size, at ten times that, under contention and
-with huge pages refused. `python -m benchmarks.test_corners` prints the saved rows as one line a case.
+with huge pages refused.
 """
 
 import contextlib
@@ -8,7 +8,6 @@ import ctypes
 import pytest
 
 import pyobjstore  # noqa: F401 - makes the rival part of this job
-from benchmarks import report
 from benchmarks.corners import CASES
 from benchmarks.corners.case import MEDIUM, SMALL
 from benchmarks.corners.rival import rival
@@ -19,6 +18,12 @@ PR_SET_THP_DISABLE = 41
 CONDITIONS = ("usual", "ten times", "contended", "no huge pages")
 # Ten times the work may take fifteen times as long: the larger size falls out of a cache.
 GROWTH_TARGET = 1 / 1.5
+NEEDS = {
+    "Trials": ["optuna", "tensorboardX"],
+    "Trials on Ray": ["ray"],
+    "torch": ["torch"],
+    "joblib": ["joblib"],
+}
 
 
 def samples_of(calls, take_turn):
@@ -54,7 +59,7 @@ def time_cases(interface, condition):
 
 @pytest.mark.parametrize("interface", dict.fromkeys(case.interface for case in CASES))
 def test_interface(bench, interface):
-    needs = ["lmdb", "ray"] if interface == "Trials on Ray" else ["lmdb"]
+    needs = ["lmdb", *NEEDS.get(interface, ())]
     runs = [
         bench.run("pyobjstore", time_cases, interface, condition, needs=needs) for condition in CONDITIONS
     ]
@@ -70,31 +75,3 @@ def test_interface(bench, interface):
 
 def row_name(case, condition):
     return f"{case.interface}: {case.name} ({condition})"
-
-
-def cell(row, growth):
-    if row is None or row.ours is None:
-        return "not run"
-    text = report.quantity(row.ours, "s")
-    if growth and growth.verdict == "MISSED":
-        text += " ↑"
-    if not row.ratio:
-        return text
-    ratio = f"{row.ratio:.0f}x" if row.ratio >= 10 else f"{row.ratio:.{1 if row.ratio >= 1 else 2}f}x"
-    return f"{text}, **{ratio}**" if row.verdict == "MISSED" else f"{text}, {ratio}"
-
-
-def as_markdown(rows):
-    named = {row.name: row for row in rows}.get
-    lines = [["Interface", "Call", "Peer", *map(str.capitalize, CONDITIONS)]]
-    lines.append(["---"] * len(lines[0]))
-    interfaces = list(dict.fromkeys(case.interface for case in CASES))
-    for case in sorted(CASES, key=lambda case: interfaces.index(case.interface)):
-        growth = {"ten times": named(row_name(case, "growth"))}
-        cells = [cell(named(row_name(case, condition)), growth.get(condition)) for condition in CONDITIONS]
-        lines.append([case.interface, case.name, case.peer or "", *cells])
-    return "\n".join(f"| {' | '.join(line)} |" for line in lines)
-
-
-if __name__ == "__main__":
-    print(as_markdown(report.load()))

@@ -1,6 +1,6 @@
 """Every public call, on sizes that nothing was tuned for. Importing a module here registers its cases."""
 
-from benchmarks.corners import commands, store, tools
+from benchmarks.corners import commands, machines, runs, store, streams, tools, torch_parts
 from benchmarks.corners.case import CASES
 
-__all__ = ["CASES", "commands", "store", "tools"]
+__all__ = ["CASES", "commands", "machines", "runs", "store", "streams", "tools", "torch_parts"]

@@ -7,7 +7,7 @@ import tempfile
 from pathlib import Path
 
 from benchmarks.corners.case import LARGE, case, named_objects, named_store
-from benchmarks.corners.tools import run_trials
+from benchmarks.corners.runs import run_trials
 
 
 def command(*arguments):

@@ -140,6 +140,31 @@ def create(size):
     yield fill, lambda: fill_a_segment(size)
 
 
+@case("Module", "make and put an array of {} B under allocating", SMALL, 2_300_003, LARGE, peer="without it")
+def born_in_the_store(size):
+    def make_and_put():
+        return pyobjstore.put(np.full(size, 7, "uint8"))
+
+    def allocating():
+        with pyobjstore.allocating():
+            return make_and_put()
+
+    yield allocating, make_and_put
+
+
+def put_again_case(name, size, count_and_nbytes):
+    @case("Module", f"get {name}, replace one and put", size, peer="a full put")
+    def put_again(size):
+        count, nbytes = count_and_nbytes(size)
+        state = {index: random_array(nbytes, index) for index in range(count)}
+        ref = pyobjstore.put(state)
+        yield lambda: pyobjstore.put(ref.get() | {0: state[0]}), lambda: pyobjstore.put(state)
+
+
+put_again_case("{} arrays of 190,003 B", 131, lambda size: (size, MEDIUM))
+put_again_case("13 arrays of {} B", 2_300_003, lambda size: (13, size))
+
+
 @case("Module", "pickle and load {} Refs", 301)
 def pickle_refs(size):
     refs = [pyobjstore.put(index) for index in range(size)]

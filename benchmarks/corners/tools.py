@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import io
 import multiprocessing
 import pickle
 import tempfile
@@ -17,6 +16,7 @@ from benchmarks.corners.case import LARGE, MEDIUM, SMALL, case
 from benchmarks.corners.store import fill_a_segment
 from benchmarks.measure import random_array
 from benchmarks.stores import folder_in_memory
+from pyobjstore import ops
 
 
 @case("Module", "PackedList of {} strings, made and read", 7_001)
@@ -63,16 +63,39 @@ def registry(size):
     yield lambda: (names.register("value", array), names.lookup("value"))
 
 
-@case("Module", "ops.load from the cache and call, {} functions", 7)
-def load_op(size):
-    from pyobjstore import ops
+def op_with(functions):
+    """Its source, and its declarations."""
+    declarations = [f"float first{index}(const float *x)" for index in range(functions)]
+    return "".join(f"{line} {{ return *x; }}\n" for line in declarations), ";".join(declarations) + ";"
 
-    declarations = [f"float first{index}(const float *x)" for index in range(size)]
+
+@case("Ops", "load from the cache and call, {} functions", 7)
+def load_op(size):
+    (text, declarations), array = op_with(size), np.ones(3, "float32")
+    with tempfile.TemporaryDirectory() as folder:
+        (source := Path(folder, "op.c")).write_text(text)
+        yield lambda: ops.load([source], declarations, cache_dir=folder).first0(array)
+
+
+@case("Ops", "load_inline from the cache and call, {} functions", 7, 71)
+def load_inline_op(size):
+    op, array = op_with(size), np.ones(3, "float32")
+    with tempfile.TemporaryDirectory() as folder:
+        yield lambda: ops.load_inline(*op, cache_dir=folder).first0(array)
+
+
+@case("Ops", "load_inline from a cold cache, {} functions", 7, 71)
+def compile_inline_op(size):
+    with tempfile.TemporaryDirectory() as folder:
+        yield lambda: ops.load_inline(*op_with(size), cache_dir=tempfile.mkdtemp(dir=folder))
+
+
+@case("Ops", "pickle a Library, load and call, {} functions", 7, 71)
+def pickle_op(size):
     array = np.ones(3, "float32")
     with tempfile.TemporaryDirectory() as folder:
-        source = Path(folder, "op.c")
-        source.write_text("".join(f"{line} {{ return *x; }}\n" for line in declarations))
-        yield lambda: ops.load([source], ";".join(declarations) + ";", cache_dir=folder).first0(array)
+        library = ops.load_inline(*op_with(size), cache_dir=folder)
+        yield lambda: pickle.loads(pickle.dumps(library)).first0(array)
 
 
 def collective_step(group, array, last):
@@ -124,61 +147,21 @@ def one_task(size):
         yield tuple(lambda pool=pool: pool.submit(np.negative, array).result() for pool in pools)
 
 
-def train(config, data):
-    from pyobjstore import trials
+def on_both_backends(function, arguments):
+    import joblib
 
-    for step in range(config["steps"]):
-        trials.report({"step": step, "loss": float(data[step])}, checkpoint={"step": step})
+    from pyobjstore.joblib import register
 
-
-def run_trials(folder, count, steps, engine="local"):
-    from pyobjstore import trials
-
-    configs, directory = [{"steps": steps}] * count, tempfile.mkdtemp(dir=folder)
-    with contextlib.redirect_stdout(io.StringIO()), contextlib.redirect_stderr(io.StringIO()):
-        results = trials.run(
-            train, configs, params={"data": np.arange(1e5)}, directory=directory, engine=engine
-        )
-    assert [trial.status for trial in results] == ["done"] * count
-    return directory
+    register()
+    calls = [joblib.delayed(function)(argument) for argument in arguments]
+    return tuple(lambda name=name: joblib.Parallel(2, name)(calls) for name in ("pyobjstore", "loky"))
 
 
-def trials_cases(interface, engine):
-    @case(interface, "run {} trials of 3 reports with checkpoints", 31)
-    def many_trials(size):
-        with tempfile.TemporaryDirectory() as folder:
-            yield lambda: run_trials(folder, size, 3, engine)
-
-    @case(interface, "run 1 trial of {} reports with checkpoints", 131)
-    def many_reports(size):
-        with tempfile.TemporaryDirectory() as folder:
-            yield lambda: run_trials(folder, 1, size, engine)
+@case("joblib", "{} small tasks", 7, 1_301, peer="loky")
+def small_joblib_tasks(size):
+    yield on_both_backends(abs, range(size))
 
 
-trials_cases("Trials", "local")
-trials_cases("Trials on Ray", "ray")
-
-
-@case("Trials", "load {} trials, and to_arrow", 31)
-def load_trials(size):
-    from pyobjstore import trials
-
-    with tempfile.TemporaryDirectory() as folder:
-        directory = run_trials(folder, size, 3)
-        yield lambda: trials.load(directory).to_arrow()
-
-
-def fetch_case(name, make, *sizes):
-    @case("Other machines", f"fetch {name}", *sizes)
-    def fetch(size):
-        from tests.remote.machines import Machine
-
-        with Machine() as origin:
-            code = f"server = pyobjstore.serve('127.0.0.1'); kept = {make}; send(kept)"
-            message = bytes.fromhex(origin(code, size=size))
-            yield lambda: pyobjstore.get(pickle.loads(message))  # the copy is freed, so each call fetches
-
-
-fetch_case("an array of {} B", "put(data(size))", SMALL, MEDIUM, LARGE)
-fetch_case("an object that holds {} Refs", "put([put(index) for index in range(size)])", 301)
-fetch_case("a list of {} Refs", "[put(index) for index in range(size)]", 31)
+@case("joblib", "7 tasks, {} B each way", SMALL, MEDIUM, 2_300_003, peer="loky")
+def joblib_arrays(size):
+    yield on_both_backends(np.negative, [random_array(size, seed) for seed in range(7)])
