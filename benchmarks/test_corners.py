@@ -21,6 +21,7 @@ GROWTH_TARGET = 1 / 1.5
 NEEDS = {
     "Trials": ["optuna", "tensorboardX"],
     "Trials on Ray": ["ray"],
+    "Trainers": ["lightning", "transformers", "accelerate"],
     "torch": ["torch"],
     "joblib": ["joblib"],
 }

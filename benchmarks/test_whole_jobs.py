@@ -8,11 +8,14 @@ import os
 import tempfile
 import threading
 
+import numpy as np
 import pytest
 
-from benchmarks.measure import MIB, proc_bytes, touch_and_free
+from benchmarks.measure import GIB, MIB, proc_bytes, touch_and_free
+from benchmarks.rows import Result
 from benchmarks.whole_jobs import rollouts, search, serving, training
 
+ROUNDS = 3
 SCALE = float(os.environ.get("BENCH_SCALE", 1))
 ONE_THREAD = {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
 
@@ -27,7 +30,7 @@ def memory_in_use():
 
 
 def with_peak_memory(bench, label, function, *args, **options):
-    touch_and_free(scaled(4096 * MIB))
+    touch_and_free(scaled(6 * GIB))
     readings, finished = [memory_in_use()], threading.Event()
 
     def watch():
@@ -44,6 +47,15 @@ def with_peak_memory(bench, label, function, *args, **options):
     if result.data:
         result.data["memory"] = max(readings) - readings[0]
     return result
+
+
+def in_turns(measure, ways):
+    """For each way, a Result with a sample of each figure from each round."""
+    rounds = [[measure(way) for way in ways] for _ in range(ROUNDS)]
+    return [
+        Result(first.label, first.data and {key: [run.data[key] for run in runs] for key in first.data})
+        for first, runs in zip(rounds[0], zip(*rounds, strict=True), strict=True)
+    ]
 
 
 def add_rows(bench, job, us, peers):
@@ -63,35 +75,33 @@ def inputs():
 
 
 def test_training(bench, inputs):
-    def measure(label, way):
+    def measure(way):
         with in_memory_folder() as scratch:
-            return with_peak_memory(bench, label, training.run, way, inputs, scratch, env=ONE_THREAD)
+            return with_peak_memory(bench, way, training.run, way, inputs, scratch, env=ONE_THREAD)
 
     training.write_images(inputs, scaled(5120))
-    us = measure("pyobjstore", "pyobjstore")
-    peers = [measure("torch", "torch"), measure("torch, decoded first", "decoded first")]
+    us, *peers = in_turns(measure, ["pyobjstore", "torch", "torch, decoded first"])
     for peer in peers:
-        assert us.data["losses"] == pytest.approx(peer.data["losses"], rel=1e-5)
+        np.testing.assert_allclose(us.data["losses"], peer.data["losses"], rtol=1e-5)
     add_rows(bench, "Three epochs on JPEG files, two ranks", us, peers)
 
 
 def test_search(bench, inputs):
     path = f"{inputs}/x.npy"
     search.write_data(path, scaled(10**9))
-    us, loky = (with_peak_memory(bench, name, search.run, name, path) for name in ("pyobjstore", "loky"))
-    assert us.data["scores"] == pytest.approx(loky.data["scores"])
+    us, loky = in_turns(
+        lambda way: with_peak_memory(bench, way, search.run, way, path), ["pyobjstore", "loky"]
+    )
+    np.testing.assert_allclose(us.data["scores"], loky.data["scores"], rtol=1e-6)
     add_rows(bench, "A scikit-learn search on 1 GB", us, [loky])
 
 
 def test_rollouts(bench):
-    def measure(label, function, needs=()):
-        return with_peak_memory(bench, label, function, scaled(3000), needs=needs, env=ONE_THREAD)
+    def measure(way):
+        needs = ["ray"] if way == "Ray" else []
+        return with_peak_memory(bench, way, rollouts.WAYS[way], scaled(3000), needs=needs, env=ONE_THREAD)
 
-    us = measure("pyobjstore", rollouts.with_pyobjstore)
-    peers = [
-        measure("multiprocessing", rollouts.with_multiprocessing),
-        measure("Ray", rollouts.with_ray, needs=["ray"]),
-    ]
+    us, *peers = in_turns(measure, rollouts.WAYS)
     add_rows(bench, "Actors stream rollouts to a learner", us, peers)
 
 
@@ -101,7 +111,7 @@ def test_serving(bench):
             arguments = way, folder, scaled(512 * MIB), scaled(15_000)
             return with_peak_memory(bench, way, serving.run, *arguments, env=ONE_THREAD)
 
-    us, *peers = map(measure, serving.WAYS)
+    us, *peers = in_turns(measure, serving.WAYS)
     job = "Four gunicorn workers, model swapped five times"
     add_rows(bench, job, us, peers)
     bench.row(f"{job}: slowest request", us["slowest"], [peer["slowest"] for peer in peers])

@@ -46,15 +46,15 @@ def load_trials(size):
         yield lambda: trials.load(directory).to_arrow()
 
 
-def option_case(words, **options):
-    @case("Trials", f"run {{}} trials of 3 reports, {words}", 31)
+def option_case(words, size=31, **options):
+    @case("Trials", f"run {{}} trials of 3 reports, {words}", size)
     def with_option(size):
         with tempfile.TemporaryDirectory() as folder:
             yield lambda: run_trials(folder, size, 3, **options)
 
 
 option_case("keeping the best checkpoint", metric="loss", mode="min")
-option_case("of two ranks", ranks=2)
+option_case("of two ranks", 3, ranks=2)
 option_case("with on_report and timeout", on_report=lambda trial, metrics: None, timeout=600)
 option_case("with tensorboard", tensorboard=True)
 option_case("inline", engine="inline")
@@ -81,6 +81,8 @@ files_case("one of {} B", LARGE, lambda size: (1, size))
 @case("Trials", "optimize, {} empty trials", 31, peer="study.optimize")
 def optimize(size):
     import optuna
+
+    optuna.logging.set_verbosity(optuna.logging.WARNING)
 
     def objective(trial):
         return trial.suggest_float("x", -1, 1) ** 2

@@ -112,3 +112,6 @@ def with_ray(count):
             ask(actor)
         learn(next_rollout, publish, count)
         return {"seconds": time.perf_counter() - start}
+
+
+WAYS = {"pyobjstore": with_pyobjstore, "multiprocessing": with_multiprocessing, "Ray": with_ray}

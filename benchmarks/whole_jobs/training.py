@@ -84,7 +84,7 @@ def train(rank, way, folder, scratch, answers):
 
         dataset, loader_class = CachedDataset(Decoded(folder), name="images", transform=augment), DataLoader
         model.register_comm_hook(None, allreduce_hook)
-    elif way == "decoded first":
+    elif way == "torch, decoded first":
         dataset = Augmented(decoded_to_a_file(Decoded(folder), f"{scratch}/pixels.npy", rank))
     else:
         dataset = Augmented(Decoded(folder))
