@@ -14,7 +14,7 @@ C_SOURCES := setup.py $(shell find csrc pyobjstore/include -name '*.[ch]' -o -na
 IN_CORE := PATH="$(CURDIR)/$(CORE):$$PATH"
 IN_ALL := PATH="$(CURDIR)/$(ALL):$$PATH"
 
-.PHONY: help demo test test-all test-integration lint bench bench-peers bench-pages stress sanitize model dist clean
+.PHONY: help demo test test-all test-integration test-ray lint bench bench-peers bench-pages stress sanitize model dist clean
 .NOTPARALLEL:
 
 help: ## List the targets
@@ -27,11 +27,13 @@ demo: .venv/built ## Share 1 GiB with workers beside pickling it, then tune a mo
 test: .venv/built ## Run the tests that need no heavy package
 	$(IN_CORE) python -m pytest -m "not integration and not ray and not gpu" $(PYTEST_FLAGS)
 
-test-all: test test-integration ## Run every test
+test-all: test test-integration test-ray ## Run every test
 
-test-integration: .venv-all/built ## Run the tests that `make test` leaves out
+test-integration: .venv-all/built ## Run the tests that need a heavy package
 	@command -v redis-server >/dev/null || echo "redis-server is not installed, so its tests cannot run."
 	$(IN_ALL) python -m pytest -m "integration and not ray and not gpu" $(PYTEST_FLAGS)
+
+test-ray: .venv-all/built ## Run the tests that start Ray, with loopback as their only network
 	$(IN_ALL) python -m tests.loopback python -m pytest -m "ray and not gpu" $(PYTEST_FLAGS) -n 0
 
 lint: .venv/built .venv/lint-tools ## Check style, types and the direction of imports
