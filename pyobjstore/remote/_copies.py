@@ -120,6 +120,10 @@ class _Fetch:
             answers = _client.ask(DESCRIBE, *map(_served, asked))
             self._descriptions.update(zip((one.identity for one in asked), answers, strict=True))
             for other, answer in zip(asked[1:], answers[1:], strict=True):
+                # Its children can then share a request with those of the others.
+                self._pending += [
+                    child for child in map(origins.decode, answer.children) if not _is_home(child)
+                ]
                 # Stored while other processes still wait for `token`, or they would ask for these too.
                 if answer.frame is not None and not answer.children and not answer.mutable:
                     with contextlib.suppress(WaitTimeoutError):

@@ -106,6 +106,20 @@ def test_a_list_of_refs_is_fetched_in_batches(origin, far, cable):
     eventually(lambda: origin.objects() == 0)
 
 
+def test_the_objects_inside_those_of_a_list_share_requests_too(origin, far):
+    requests = far(
+        """
+        from unittest import mock
+        from pyobjstore.remote import _client
+        with mock.patch.object(_client, "ask", wraps=_client.ask) as ask:
+            assert [inner.get() for [inner] in get(receive(m))] == list(range(100))
+        ask.call_count
+        """,
+        m=origin("send([put([put(number)]) for number in range(100)])"),
+    )
+    assert requests <= 4
+
+
 @pytest.mark.parametrize("screen", ["xterm", "dumb", "pipe"])
 def test_a_long_transfer_shows_a_bar_in_a_terminal_alone(origin, far, cable, screen):
     far(
