@@ -83,10 +83,14 @@ class _Download:
         """Returns when the object is whole, or with another source."""
         relay = stream.relay
         patience = self._timeout if relay is None else max(_RELAY_SILENCE_SECONDS, self._timeout / 10)
+        silence, looked_at = 0.0, time.monotonic()
         while not stream.wait(min(_WATCH_SECONDS, max(self._check_in_at - time.monotonic(), 0.01))):
             now, received = time.monotonic(), self._arrival.received
+            # One long gap between looks proves nothing: this process was stopped, or a thread kept the GIL.
+            silence += min(now - looked_at, patience / 3)
+            silence, looked_at = max(0.0, min(silence, now - stream.listening_since)), now
             # A relay may rightly have nothing for long, but only while the origin knows of it.
-            if now - stream.listening_since > patience or (
+            if silence > patience or (
                 relay and now - max(stream.advanced_at, self._answered_at) > self._timeout
             ):
                 raise TransferError(f"it sent nothing for {patience:g} s, after {received:,} bytes")
@@ -108,13 +112,14 @@ class _Stream:
         self.relay = relay
         self.listening_since = self.advanced_at = time.monotonic()
         self._token = token
-        self._arrival = arrival
+        self._arrival: Arrival | None = arrival  # None once the stream is closed
         self._digests = digests
         self._reader: Any = None
-        self._is_closed = False
         self._appending = threading.Lock()
         self._error: BaseException | None = None
-        self._thread = threading.Thread(target=self._run, name="pyobjstore-fetch", daemon=True)
+        self._thread = threading.Thread(
+            target=self._run, args=(arrival.received, arrival.nbytes), name="pyobjstore-fetch", daemon=True
+        )
         if relay is not None:
             digests.start()
         self._thread.start()
@@ -129,20 +134,20 @@ class _Stream:
 
     def close(self) -> None:
         """It adds nothing more to the arrival."""
+        # An error's traceback leads back here. That cycle must not keep the object until the next collection.
         with self._appending:
-            self._is_closed = True
+            self._arrival = self._error = None
         if self._reader is not None:
             self._reader.cancel()
 
-    def _run(self) -> None:
+    def _run(self, offset: int, nbytes: int) -> None:
         server, origin = self.relay or self._token.source, self._token.source
         assert server is not None and origin is not None
-        offset, nbytes = self._arrival.received, self._arrival.nbytes
         request = _wire.read_request(self.relay.permit if self.relay else self._token, offset)
         try:
             with _client.connected(server.host, server.port, server.tls or origin.tls) as client:
                 self._reader = client.do_get(flight.Ticket(request))
-                while offset < nbytes and not self._is_closed:
+                while offset < nbytes and self._arrival is not None:
                     offset += self._read_batch(offset)
         except StopIteration:
             self._error = TransferError(f"it ended after {offset:,} of {nbytes:,} bytes")
@@ -166,7 +171,7 @@ class _Stream:
         else:
             self._digests.verify(data, offset)
         with self._appending:
-            if not self._is_closed:
+            if self._arrival is not None:
                 self._arrival.append(data)
         self.advanced_at = time.monotonic()
         return len(data)

@@ -66,6 +66,17 @@ def test_ctrl_c_ends_a_stalled_transfer_and_close_does_not_wait_for_it(origin, f
     assert origin.process.wait(15) == 0  # gRPC alone would wait 20 s
 
 
+def test_a_thread_that_keeps_the_gil_for_longer_than_the_timeout_fails_no_transfer(origin, far, cable):
+    far("ref = receive(m); ref.exists()", m=origin("send(put(data(8 << 20)))"))
+    far("import ctypes, threading; os.environ['PYOBJSTORE_TIMEOUT'] = '1'")
+    cable.fail("stall", after=MIB)
+    far("fetch = threading.Thread(target=ref.get); fetch.start()")
+    assert cable.reached.wait(30)
+    far("ctypes.PyDLL(None).usleep(1_100_000); time.sleep(0.11)")
+    cable.resume()
+    assert far("fetch.join(); not ref.is_remote")
+
+
 def test_an_origin_that_does_not_answer_fails_within_the_stated_time(origin, far, cable):
     far("import pyobjstore.remote; os.environ['PYOBJSTORE_TIMEOUT'] = '0.5'")
     message = origin("send(put(1))")

@@ -33,7 +33,7 @@ def shared_network():
 def network(shared_network):
     yield shared_network
     for host in shared_network.hosts:
-        host(f"mock.patch.stopall(); array = ref = None; server.close(); {SERVE}")
+        host(f"mock.patch.stopall(); gc.enable(); array = ref = None; server.close(); {SERVE}")
 
 
 class Broadcast:
@@ -131,10 +131,13 @@ def test_a_relay_that_spoils_skips_cuts_or_stalls_costs_its_reader_only_time(net
     origin, relay, reader, *_ = network.hosts
     origin(KEEP_ORDER)
     relay(SPOILED.format(how), how=how)
+    reader("gc.collect(); gc.disable()")
     broadcast = Broadcast(network, 3_000_000)
     broadcast.ask(relay, reader)
     broadcast.check(relay, reader)
     assert relay("len(faults)") >= 1
+    reader("del array")
+    eventually(lambda: reader("pyobjstore.stats().used_bytes") < 1_000_000)  # no error's cycle keeps the copy
 
 
 def test_the_readers_of_a_relay_that_loses_power_go_on_from_where_they_were(network):
