@@ -1,4 +1,4 @@
-"""Abandoned pickles take the store some seconds to notice, so the programs here run at once."""
+"""Where clocks cannot be put forward, the programs here wait for many seconds. So they run at once."""
 
 import multiprocessing
 import os
@@ -83,6 +83,8 @@ ABANDON = """
                 pool.apply_async(make)
             time.sleep(0.5)
         assert pyobjstore.stats().objects > deliverable
+        gc.collect()
+        skip_half_a_minute()
         wait_for_objects(deliverable)
 
         go.set()
