@@ -40,7 +40,7 @@ PUBLIC = {
         serving_endpoint
     """,
     "registry": "Registry",
-    "remote": "Server TransferError end_tickets exists fetch fetch_all serve take_ticket",
+    "remote": "Server TransferError end_tickets exists fetch fetch_all serve take_tickets",
     "tensorflow": "delete from_store load to_store",
     "torch": "CachedDataset DataLoader allreduce_hook",
     "trials": """

@@ -9,28 +9,34 @@ from collections.abc import Iterable
 from pyobjstore import Error
 from pyobjstore.origins import Token
 from pyobjstore.remote import _client
-from pyobjstore.remote._wire import REDEEM, TICKET, TOKENS_MAX
+from pyobjstore.remote._wire import REDEEM, TICKET, TOKENS_MAX, Description
 
 _log = logging.getLogger("pyobjstore.remote")
 
 
-def take_ticket(token: Token) -> int:
-    """0 if the object is gone, or its server cannot be asked."""
-    try:
-        return _client.ask(TICKET, token)[0].ticket
-    except Error as error:
-        _log.debug("the origin gave no ticket: %s", error)
-        return 0
+def take_tickets(tokens: Iterable[Token]) -> list[int]:
+    """One for each. It is 0 if the object is gone, or its server cannot be asked."""
+    return [answer.ticket for answer in _ask_each_server(TICKET, list(tokens))]
 
 
 def end_tickets(tokens: Iterable[Token]) -> None:
+    _ask_each_server(REDEEM, [token for token in tokens if token.ticket])
+
+
+def _ask_each_server(action: str, tokens: list[Token]) -> list[Description]:
+    """Answers in the order of `tokens`. A server that fails is not asked again, and its answers are empty."""
+    answers: dict[int, Description] = {}
     by_server = collections.defaultdict(list)
-    for token in tokens:
-        if token.ticket and token.source:
-            by_server[token.source.host, token.source.port].append(token)
-    for served in by_server.values():
+    for index, token in enumerate(tokens):
+        if token.source:
+            by_server[token.source.host, token.source.port].append(index)
+    for indices in by_server.values():
         try:
-            for start in range(0, len(served), TOKENS_MAX):
-                _client.ask(REDEEM, *served[start : start + TOKENS_MAX])
+            for start in range(0, len(indices), TOKENS_MAX):
+                batch = indices[start : start + TOKENS_MAX]
+                answers.update(
+                    zip(batch, _client.ask(action, *(tokens[index] for index in batch)), strict=True)
+                )
         except Error as error:
-            _log.debug("the origin keeps objects that this machine no longer needs: %s", error)
+            _log.debug("an origin did not answer %r: %s", action, error)
+    return [answers.get(index, Description()) for index in range(len(tokens))]

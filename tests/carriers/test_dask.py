@@ -8,7 +8,11 @@ from tests.support import run_script
 PROGRAM = """
     import sys
     import dask, distributed
+    from pyobjstore._carriers import for_dask
     from tests.carriers.programs import *
+
+    for_dask._POLL_SECONDS = 0.2
+    gc.disable()  # in workers too, since an idle one seldom collects
 
     def in_script(handles):  # Dask pickles its graph twice
         return use(handles)
@@ -62,12 +66,15 @@ PROGRAM = """
         futures = [client.submit(handles, pure=False) for _ in range(2)]
         distributed.wait(futures)
         assert sum(client.run(spill).values()) == 2
-        time.sleep(2.5)
+        time.sleep(0.5)
         assert use(futures[0].result())  # the other is never read
 
     def a_dataset_lasts_until_it_is_unpublished():
         client.publish_dataset(data=handles())
-        time.sleep(2.5)
+        one_set = pyobjstore.stats().objects
+        client.publish_dataset(data=handles(), override=True)
+        wait_for_objects(one_set)
+        time.sleep(0.5)
         for _ in range(2):
             gc.collect()
             assert use(client.get_dataset("data"))

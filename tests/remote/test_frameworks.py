@@ -11,6 +11,34 @@ from tests.support import eventually, fresh_env
 pytestmark = pytest.mark.integration
 MIB = 1 << 20
 
+# Workers keep unfetched Refs after Dask is done with them. Nothing else keeps their objects.
+SET_ASIDE = """
+    def set_aside(ref, dask_worker=None):
+        vars(dask_worker or distributed.get_worker()).setdefault("aside", []).append(ref)
+
+    def spill_and_read(dask_worker):
+        while dask_worker.data.fast:
+            dask_worker.data.evict()
+        return list(dask_worker.data.values()) and None
+
+    [spilled] = client.scatter([(put("spilled"),)], workers=(one := list(client.nthreads())[:1]))
+    client.scatter([0], workers=one)  # a connection keeps its last message
+    client.run(spill_and_read)
+    client.run(set_aside, put("call"), workers=one)
+    client.submit(set_aside, put("task"), workers=one).result()
+    client.submit(lambda ref: set_aside(ref) or 1 / 0, put("failed"), workers=one).exception()
+    client.publish_dataset(data=[put("dataset"), unused := put("unused")])
+    client.submit(lambda: set_aside(distributed.get_client().get_dataset("data")[0]), workers=one).result()
+    client.unpublish_dataset("data")
+
+    token, unused = unused.token, None
+    while pyobjstore.Ref.from_token(token).exists():  # the others would go no later than this one
+        gc.collect(), client.run(gc.collect), client.run_on_scheduler(gc.collect)
+    [values] = client.run(lambda dask_worker: get(vars(dask_worker).pop("aside")), workers=one).values()
+    assert list(values) == ["call", "task", "failed", "dataset"]
+    assert client.submit(get, spilled).result() == ["spilled"]
+"""
+
 
 @contextlib.contextmanager
 def dask_machine(*arguments):
@@ -55,7 +83,8 @@ def test_dask_workers_on_another_machine_share_one_copy_and_can_answer_with_refs
         for _ in range(2):
             assert origin("client.submit(get, first, pure=False).result()") == "first"
             assert origin("first.result().get()") == "first"
-        origin("del first, never")
+        origin(SET_ASIDE)
+        origin("del first, never, spilled")
         eventually(lambda: origin("client.run_on_scheduler(gc.collect); 1") and origin.objects() == 0, 30)
 
 
