@@ -14,6 +14,7 @@ from pyobjstore._codecs import for_cloudpickle, outlines, reader, script
 from pyobjstore._codecs.builder import Call, FrameBuilder, Reduction
 from pyobjstore._codecs.by_name import name_in_script
 from pyobjstore._codecs.functions import FOR_UNPICKLING, annotations_of, named_by_annotations
+from pyobjstore._codecs.plain import ATOMS
 from pyobjstore._system.modules import SCRIPT_NAMES
 
 _IN_OUTLINE = (
@@ -28,7 +29,6 @@ _LEFT_OUT = frozenset(
     {"__slotnames__", "_abc_impl", "__annotate_func__", "__annotations_cache__", "__annotate__"}
     | {"_member_map_", "_value2member_map_", "_new_member_", *_IN_OUTLINE}
 )
-_CONSTANTS = (str, int, float, bool, type(None))
 
 
 def reduce_class(builder: FrameBuilder, cls: Any) -> Reduction:
@@ -41,7 +41,7 @@ def reduce_class(builder: FrameBuilder, cls: Any) -> Reduction:
         attributes["__annotations__"] = annotations
     body = {name: own[name] for name in _IN_OUTLINE if name in own} | {"__qualname__": cls.__qualname__}
     if not isinstance(cls, enum.EnumMeta):  # a library's hook may register the class under one of these
-        body |= {name: own[name] for name in own if name[0] != "_" and type(own[name]) in _CONSTANTS}
+        body |= {name: own[name] for name in own if name[0] != "_" and type(own[name]) in ATOMS}
     extras: dict[str, Any] = {}
     if members:
         extras["members"] = {name: dict(vars(member)) for name, member in members.items()}

@@ -11,8 +11,8 @@ from typing import Any
 
 from pyobjstore._codecs.by_name import goes_by_name
 from pyobjstore._codecs.functions import importable_globals, is_filled, mentioned_globals
+from pyobjstore._codecs.plain import ATOMS
 
-_ATOMS = (type(None), bool, int, float, str, bytes)
 _MAX_OBJECTS = 1_000_000
 _MAX_STEPS = 6
 
@@ -29,7 +29,7 @@ def path_to(culprit: object, roots: dict[str, Any]) -> str | None:
             seen[id(obj)] = obj
             if len(steps) > _MAX_STEPS:
                 steps = (*steps[: _MAX_STEPS - 2], "a part", steps[-1])
-            waiting += ((part, (words, *steps)) for words, part in _parts(obj) if type(part) not in _ATOMS)
+            waiting += ((part, (words, *steps)) for words, part in _parts(obj) if type(part) not in ATOMS)
     return None
 
 

@@ -26,6 +26,7 @@ from pyobjstore._codecs import reader, script
 from pyobjstore._codecs.builder import Call, FrameBuilder, Reduction
 from pyobjstore._codecs.by_name import goes_by_name, is_importable, name_in_script
 from pyobjstore._codecs.mentions import Mentions, mentions_in
+from pyobjstore._codecs.plain import ATOMS
 from pyobjstore._codecs.script import Namespace
 from pyobjstore._system.modules import SCRIPT_NAMES, globals_of, is_library
 from pyobjstore.errors import StoreError
@@ -38,7 +39,7 @@ _fields_of = operator.attrgetter(*_FIELDS)
 _BY_COMPUTED_NAME = frozenset({"globals", "eval"})
 DEFINITIONS = (FunctionType, type, ModuleType)
 _SIMPLE = (*DEFINITIONS, str, int, float)
-_SURE = (type(None), str, bytes, int, float, ModuleType, BuiltinFunctionType, np.ndarray)
+_SURE = (*ATOMS, ModuleType, BuiltinFunctionType, np.ndarray)
 _CONTAINERS = (tuple, list, dict, set, frozenset, CellType)
 _IDENTIFIER = re.compile(r"(?<![\w.])[^\W\d]\w*")
 

@@ -2,4 +2,7 @@
 
 from pyobjstore._system.handle import pickle_plain as dumps
 
-__all__ = ["dumps"]
+__all__ = ["ATOMS", "dumps"]
+
+ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes})
+"""The built-in types whose values never change, and hold no other object."""

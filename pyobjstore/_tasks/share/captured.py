@@ -18,12 +18,12 @@ from typing import Any
 
 from pyobjstore import Error, InvalidArgumentError, serialize
 from pyobjstore._codecs import script
+from pyobjstore._codecs.plain import ATOMS
 
 Place = tuple[Any, str]  # a module, class or function, and the name of one of its attributes
 Origin = tuple[bytes, int]
 
 ABSENT = object()
-SCALARS = (type(None), bool, int, float, complex, str, bytes)
 _NONCE = os.urandom(8)
 
 initialized: set[Place] = set()
@@ -96,7 +96,7 @@ class Captured:
             previous.variables[place] = old
         setattr(*place, new)
         _installer[place] = self.source, weakref.ref(self)
-        return not _are_equal(old, new) if type(new) in SCALARS else source != self.source
+        return not _are_equal(old, new) if type(new) in ATOMS else source != self.source
 
 
 def this_process() -> Origin:
@@ -110,7 +110,7 @@ def read(place: Place) -> Any:
 
 
 def _are_equal(one: Any, other: Any) -> bool:
-    if type(one) is not type(other) or type(one) in SCALARS:
+    if type(one) is not type(other) or type(one) in ATOMS:
         return type(one) is type(other) and bool(one == other)
     with contextlib.suppress(Error):
         return serialize(one).digest() == serialize(other).digest()

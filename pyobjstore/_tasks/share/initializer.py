@@ -11,8 +11,9 @@ from typing import Any
 from pyobjstore import Error, serialize
 from pyobjstore._codecs import script
 from pyobjstore._codecs.functions import DEFINITIONS, is_filled
+from pyobjstore._codecs.plain import ATOMS
 from pyobjstore._tasks.share import captured
-from pyobjstore._tasks.share.captured import ABSENT, SCALARS, Place, read
+from pyobjstore._tasks.share.captured import ABSENT, Place, read
 from pyobjstore._tasks.share.search import Search
 
 
@@ -29,7 +30,7 @@ def watching(initializer: Any) -> Iterator[None]:
         if place in before:
             is_set = value is not before[place][0] or _digest(value) != before[place][1]
         else:  # in a module that the initializer imported, any container may have been filled
-            is_set = owner is main or not isinstance(value, (*SCALARS, *DEFINITIONS))
+            is_set = owner is main or not isinstance(value, (*ATOMS, *DEFINITIONS))
         if is_set or (name in search.assigned and not isinstance(value, DEFINITIONS)):
             captured.initialized.add(place)
             if isinstance(owner, ModuleType):

@@ -15,8 +15,9 @@ from pyobjstore._codecs.by_name import goes_by_name, is_importable
 from pyobjstore._codecs.for_functools import CachedFunction
 from pyobjstore._codecs.functions import is_filled
 from pyobjstore._codecs.mentions import mentions_in
+from pyobjstore._codecs.plain import ATOMS
 from pyobjstore._system.modules import SCRIPT_NAMES, is_library
-from pyobjstore._tasks.share.captured import ABSENT, SCALARS, Place, read
+from pyobjstore._tasks.share.captured import ABSENT, Place, read
 
 # Where decorators and descriptors keep the function that they wrap.
 _WRAPPED = ("__wrapped__", "__func__", "fget", "fset", "func", "dispatcher")
@@ -146,7 +147,7 @@ def _should_travel(place: Place, value: Any) -> bool:
     is_defaults = name.endswith("defaults__")
     if value is ABSENT or (is_defaults and value is None):
         return False
-    if type(value) in SCALARS:
+    if type(value) in ATOMS:
         return True
     if isinstance(value, ModuleType):
         return value.__name__.rpartition(".")[2] != name and _is_users(value)
