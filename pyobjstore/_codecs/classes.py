@@ -10,7 +10,7 @@ from collections.abc import Callable
 from types import GetSetDescriptorType, MemberDescriptorType
 from typing import Any
 
-from pyobjstore._codecs import for_cloudpickle, outlines, reader, script
+from pyobjstore._codecs import for_cloudpickle, for_pydantic, outlines, reader, script
 from pyobjstore._codecs.builder import Call, FrameBuilder, Reduction
 from pyobjstore._codecs.by_name import name_in_script
 from pyobjstore._codecs.functions import FOR_UNPICKLING, annotations_of, named_by_annotations
@@ -61,7 +61,7 @@ def reduce_class(builder: FrameBuilder, cls: Any) -> Reduction:
         Call(fill_class, cls, first, attributes, extras),
         _Ending(builder),
     )
-    arguments = for_cloudpickle.key_of(cls), name_in_script(cls), outline
+    arguments = for_cloudpickle.key_of(cls), name_in_script(cls), outline, for_pydantic.subscript_of(own)
     return outline_class, arguments, state, None, None, end_class
 
 
@@ -89,11 +89,16 @@ def _travels(cls: type, name: str, value: Any) -> bool:
 # Stored pickles name the public functions below.
 
 
-def outline_class(key: str, name: str | None, outline: tuple[Any, ...]) -> type:
-    def make() -> type:
-        return outlines.make(*outline)
-
-    return _find_or_make(key, name, make, [each for each in outline[3] if each[0] != "_"])
+def outline_class(
+    key: str, name: str | None, outline: tuple[Any, ...], subscript: for_pydantic.Subscript | None = None
+) -> type:
+    if subscript and (own := for_pydantic.class_for(subscript)):
+        for_cloudpickle.give_key(own, key)
+    constants = [each for each in outline[3] if each[0] != "_"]
+    cls = _find_or_make(key, name, lambda: outlines.make(*outline), constants)
+    if subscript:
+        for_pydantic.set_class_for(subscript, cls)
+    return cls
 
 
 def begin_class(cls: type, first: dict[str, Any]) -> None:

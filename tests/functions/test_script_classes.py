@@ -306,3 +306,39 @@ def test_another_programs_class_of_the_same_name_stays_apart(tmp_path):
     assert (
         run_script(script % 2 + "print(pyobjstore.load(sys.argv[1]).get().size)", tmp_path / "model") == "1\n"
     )
+
+
+@pytest.mark.integration
+def test_a_parametrized_pydantic_model_is_the_one_that_subscripting_gives():
+    """This also fails if pydantic's private table of such models changes."""
+    run_script("""
+        import typing, pydantic, pyobjstore
+        T = typing.TypeVar("T")
+
+        class Box(pydantic.BaseModel, typing.Generic[T]):
+            item: T
+
+        class Order(pydantic.BaseModel):
+            size: int
+            rest: "Box[Order] | None" = None
+
+        class Counter(Box[int]):
+            pass
+
+        def check(box, many, order):
+            kinds = isinstance(box, Box[int]), type(many) is Box[list[int]], type(order.rest) is Box[Order]
+            return kinds, Box[Order](item={"size": "3"}).item.size, Box[int](item="4").item
+
+        def make():
+            return Box[str](item="a"), Box[int](item=1)
+
+        order = Order(size=1, rest={"item": {"size": 2}})
+        with pyobjstore.Executor(1) as pool:
+            for box in (Box[int](item=1), Counter(item=1)) * 2:
+                args = box, Box[list[int]](item=[1]), order
+                for call in ((check, *args), (pyobjstore.share(check, *args),)):
+                    assert pool.submit(*call).result() == check(*args) == ((True,) * 3, 3, 4)
+                assert list(map(type, pool.submit(make).result())) == [Box[str], Box[int]]
+        with pyobjstore.Executor(1, make) as pool:  # this worker has a Box[int] before the script's arrives
+            assert pool.submit(check, *args).result() == check(*args)
+    """)
