@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 import copyreg
-import enum
 import io
-import operator
 import pickle
 import weakref
 from collections import OrderedDict
@@ -15,13 +13,12 @@ from typing import Any, TypeVar
 
 import cloudpickle
 
-from pyobjstore._codecs import classes, culprit, for_cloudpickle, functions, reader, singletons
-from pyobjstore._codecs.builder import FrameBuilder, Reducer, Reduction, set_attributes
+from pyobjstore._codecs import classes, culprit, for_cloudpickle, functions, instances, reader, singletons
+from pyobjstore._codecs.builder import FrameBuilder, Reducer, Reduction
 from pyobjstore._codecs.by_name import goes_by_name
 from pyobjstore._codecs.for_functools import reduce_wrapper
 from pyobjstore._codecs.frames import Handle
 from pyobjstore._system import lazy
-from pyobjstore._system.modules import SCRIPT_NAMES
 from pyobjstore.errors import InvalidArgumentError
 
 T = TypeVar("T")
@@ -124,10 +121,7 @@ def _find_reducer(cls: type) -> Reducer | None:
             return reducer
     if cls.__module__ == "dataclasses" and cls.__name__.isupper():  # such as the type of MISSING
         return singletons.reduce_sentinel
-    if cls.__reduce__ is object.__reduce__ and cls.__reduce_ex__ is object.__reduce_ex__:
-        has_hooks = hasattr(cls, "__getattr__") or isinstance(cls.__new__, FunctionType)
-        return _reduce_around_hooks if has_hooks and cls.__module__ in SCRIPT_NAMES else None
-    return _reduce_scripts_instance if cls.__module__ in SCRIPT_NAMES else None
+    return instances.find_reducer(cls)
 
 
 def _codec_reducer(package: str, cls: type) -> Reducer | None:
@@ -147,29 +141,6 @@ def _reduce_class(builder: FrameBuilder, cls: type) -> Any:
 
 def _reduce_function(builder: FrameBuilder, function: FunctionType) -> Any:
     return NotImplemented if goes_by_name(function) else reduce_wrapper(builder, function)
-
-
-def _reduce_scripts_instance(_builder: FrameBuilder, obj: Any) -> Any:
-    """Its class has a reduction of its own, which may be a name that only the script has."""
-    if isinstance(obj, enum.Enum) and obj._name_ in type(obj).__members__:
-        return operator.getitem, (type(obj), obj._name_)
-    reduction = obj.__reduce_ex__(5)
-    if not isinstance(reduction, str):
-        return reduction
-    make, arguments = singletons.reduce_unique(obj, singletons.make_named, type(obj), reduction)
-    return make, arguments, getattr(obj, "__dict__", None) or None, None, None, set_attributes
-
-
-def _reduce_around_hooks(builder: FrameBuilder, obj: Any) -> Any:
-    """Other pools never pickle a script's globals, so __new__ and __getattr__ may not be ready for it."""
-    cls: Any = type(obj)
-    make, arguments, state, *items = obj.__reduce_ex__(5)
-    compiled_new = next(base.__new__ for base in cls.__mro__ if not isinstance(base.__new__, FunctionType))
-    if builder.unfilled_classes and compiled_new is object.__new__ and len(arguments) == 1:
-        make = object.__new__  # as for a singleton, whose __new__ needs the attribute that this is
-    if type(state) is dict and not hasattr(cls, "__setstate__"):  # pickle would ask the empty instance
-        return make, arguments, state, *items, set_attributes
-    return make, arguments, state, *items
 
 
 def _reduce_text_file(_builder: FrameBuilder, file: Any) -> Any:

@@ -48,3 +48,13 @@ class Api:
     def describe(cls): ...
 
     def scaled(self): ...
+
+
+class Stop:
+    __slots__ = ("next", "place")
+
+    def __init__(self, place):
+        self.place = place
+
+    def __hash__(self):
+        return hash(self.place)

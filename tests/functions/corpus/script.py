@@ -320,6 +320,51 @@ def globals_that_pickle_alone_would_break(n):
     return WRAPPED.count(2), Settings().rate, Packet(n, 0.5).size
 
 
+class Town:
+    def __init__(self, name):
+        self.roads, self._name = set(), name
+
+    name = property(lambda self: self._name)
+
+    def __hash__(self):
+        return hash(self.name)
+
+
+@dataclasses.dataclass(unsafe_hash=True)
+class Cell:
+    near: dict = dataclasses.field(default_factory=dict, compare=False)
+    place: Point = Point(0)  # a cell without its own would hash by this one
+
+
+@dataclasses.dataclass(frozen=True, slots=True)
+class Word:
+    text: str
+    rhymes: set = dataclasses.field(default_factory=set, compare=False)
+
+
+WORD = Word("cat")
+WORD.rhymes.add(WORD)
+TOWNS, CELLS = [Town(name) for name in "abc"], [Cell(place=Point(x)) for x in (1, 2)]
+STOPS = [project.Stop((x, 0)) for x in (1, 2)]
+for town in TOWNS:
+    town.roads.update(TOWNS)
+for one, other in ((0, 1), (1, 0)):
+    CELLS[one].near[CELLS[other]] = one
+    STOPS[one].next = frozenset([STOPS[other]])
+
+
+@case()
+def graphs_whose_nodes_hash_by_an_attribute(n):
+    towns = [sorted(other.name for other in town.roads if town in other.roads) for town in TOWNS]
+    return (
+        towns,
+        list(vars(TOWNS[0])),
+        CELLS[1].near[CELLS[0]],
+        STOPS[0] in STOPS[1].next,
+        WORD in WORD.rhymes,
+    )
+
+
 @case()
 def subclasses_are_known(n):
     return [each.__name__ for each in Plugin.__subclasses__()], n
