@@ -65,7 +65,7 @@ class Registry:
         if not isinstance(value, Captured):
             return value
         if value.variables and _is_function(value.target) and not value.is_at_home():
-            return SharedFunction(ref, value.target)
+            return SharedFunction._around(ref, value)
         value.install()
         return value.target
 

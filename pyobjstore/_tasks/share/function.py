@@ -46,6 +46,13 @@ class SharedFunction(Generic[T]):
         self._description = None if is_described_later else _describe(target)
         self.__name__ = target if isinstance(target, str) else _name_of(target)
 
+    @classmethod
+    def _around(cls, ref: Ref[Any], loaded: Captured) -> SharedFunction[T]:
+        """`loaded` is the value of `ref`. A second load would not have the globals that its classes got."""
+        function = cls(ref, loaded.target)
+        function._loaded = _with_values(loaded)
+        return function
+
     def __call__(self, /, *args: Any, **kwargs: Any) -> T:
         loaded = self._load_once()
         if loaded.is_at_home():
@@ -78,11 +85,7 @@ class SharedFunction(Generic[T]):
                 yield loaded.target
 
     def _load(self) -> Captured:
-        loaded: Captured = self.ref.get()
-        if type(target := loaded.target) is functools.partial:
-            keywords = {name: value_of(value) for name, value in target.keywords.items()}
-            loaded.target = functools.partial(target.func, *map(value_of, target.args), **keywords)
-        return loaded
+        return _with_values(self.ref.get())
 
     def _load_once(self) -> Captured:
         if self._loaded is None:
@@ -113,6 +116,13 @@ class SharedFunction(Generic[T]):
 
     def __repr__(self) -> str:
         return f"<shared function {self.__name__}>"
+
+
+def _with_values(loaded: Captured) -> Captured:
+    if type(target := loaded.target) is functools.partial:
+        keywords = {name: value_of(value) for name, value in target.keywords.items()}
+        loaded.target = functools.partial(target.func, *map(value_of, target.args), **keywords)
+    return loaded
 
 
 def load_now(function: object) -> None:
