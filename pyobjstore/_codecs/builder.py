@@ -48,6 +48,10 @@ class FrameBuilder:
         # Classes whose attributes are being pickled, and (namespace, values) pairs that wait for them.
         self.unfilled_classes = 0
         self.postponed_globals: list[tuple[Call, dict[str, Any]]] = []
+        # The variables of code that are yet to be searched, by id what was found in them, and their arrays.
+        self.variables: list[Any] = []
+        self.in_variables: dict[int, Any] = {}
+        self.later_arrays: list[Any] = []
         # Layouts that can be settled only once the whole value was seen. Results go in the header.
         self.planners: dict[str, Callable[[FrameBuilder], Any]] = {}
         # The error of a stream's source is no fault of pickling, and passes unchanged.

@@ -55,6 +55,7 @@ def reduce_class(builder: FrameBuilder, cls: Any) -> Reduction:
     # A metaclass that is written in C may have no name to import.
     meta = Call(type, cls.__base__) if type(cls) is type(cls.__base__) is not type else type(cls)
     outline = meta, cls.__name__, cls.__bases__, body, outlines.members_of(cls) if members else None
+    builder.variables += attributes.values()
     builder.unfilled_classes += 1
     state = (
         first and Call(begin_class, cls, first),

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from pyobjstore._codecs import reader
+from pyobjstore._codecs import array_views, reader
 from pyobjstore._codecs.builder import Call, FrameBuilder, Reducer, Reduction, pickles_like, set_attributes
 from pyobjstore._codecs.gather import add_array
 
@@ -46,6 +46,8 @@ def _reduce_array(builder: FrameBuilder, array: NDArray[Any]) -> Any:
         dtype = array.dtype
         if dtype.hasobject or dtype.kind not in _FLAT_KINDS or not dtype.itemsize:
             return NotImplemented
+    if (builder.variables or builder.in_variables) and array_views.is_in_variables(builder, array):
+        return array_views.reduce_later(builder, array)
     if array.flags.c_contiguous:
         offset = builder.add_buffer(array, array.nbytes)
         if offset < 0:

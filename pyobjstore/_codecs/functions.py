@@ -59,6 +59,8 @@ def reduce_function(builder: FrameBuilder, function: Any, attributes: dict[str, 
         namespace = namespace_for(builder, function.__globals__)
         values = mentioned_globals(function) | named_by_annotations(annotations, function.__globals__)
     submodules = _submodules(code, [*values.values(), *contents.values()]) if values or contents else ()
+    builder.variables += *values.values(), *contents.values(), function.__defaults__, function.__kwdefaults__
+    builder.variables += attributes.values()
     if values:
         values = _to_send_now(builder, function, namespace, values)
     arguments = MAGIC_NUMBER, _marshalled(code, id(code)), namespace, closure, name_in_script(function)

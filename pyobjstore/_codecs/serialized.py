@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from pyobjstore._codecs import borrowing, pieces
+from pyobjstore._codecs import array_views, borrowing, pieces
 from pyobjstore._codecs.builder import FrameBuilder
 from pyobjstore._codecs.frames import (
     ALIGNMENT,
@@ -179,6 +179,8 @@ def _pickle(builder: FrameBuilder, obj: Any, pickler: Callable[..., Pickler]) ->
     dumper.builder = builder
     try:
         dumper.dump(obj)
+        if builder.later_arrays:
+            array_views.pickle_arrays(builder, dumper)
         return _pickle_frame(builder, type(obj))
     except BaseException as error:
         # The traceback keeps these two, which must not keep the pieces of a stream in the store.

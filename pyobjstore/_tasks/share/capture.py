@@ -88,6 +88,7 @@ class _Variable:
 
     def __reduce__(self) -> tuple[Any, ...]:
         self._variables.current = self._place
+        self._variables.builder.variables.append(self._value)
         return captured.same, (self._value,)
 
 

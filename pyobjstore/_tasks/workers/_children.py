@@ -51,6 +51,7 @@ def _preparation() -> object:
 def _serialize(value: Any, left_out: dict[str, Any]) -> Serialized:
     def make_pickler(builder: Any, *args: Any) -> Pickler:
         builder.workers_globals[id(vars(sys.modules["__main__"]))] = left_out
+        builder.variables.append(value)
         pickler = CodePickler(builder, *args)
         pickler.subjects = {}
         return pickler

@@ -3,8 +3,12 @@
 import functools
 import random
 
+import numpy as np
+
 MISSING = object()
 REGISTERED = {}
+TABLE = np.zeros((2, 3))
+ROW = TABLE[1]
 _calls = 0
 
 

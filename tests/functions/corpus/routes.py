@@ -16,7 +16,7 @@ ROUNDS = 3
 
 
 def case(extras=list, *, beyond_standard=False, in_our_workers=False):
-    """`beyond_standard`: ProcessPoolExecutor fails it. `in_our_workers`: it needs our `__main__`."""
+    """`beyond_standard`: ProcessPoolExecutor fails it. `in_our_workers`: it needs our tasks' scripts."""
 
     def register(function):
         CASES.append((function, extras, beyond_standard, in_our_workers))

@@ -365,6 +365,38 @@ def graphs_whose_nodes_hash_by_an_attribute(n):
     )
 
 
+WEIGHTS = np.zeros(12)
+MATRIX, BACKWARDS = WEIGHTS[:8].reshape(2, 4).T, {"every other": WEIGHTS[::-2]}
+GRID = np.zeros((30, 30))
+INSIDE = Box(GRID[1:-1, 1:-1])
+
+
+class Bias:
+    values = WEIGHTS[8:]
+
+
+def column(index, grid=GRID.T):
+    return grid[index]
+
+
+@case()
+def views_of_one_array_see_each_others_writes(n):
+    WEIGHTS[:], INSIDE.item[2], project.TABLE[:] = np.arange(12) + n, n, n
+    seen = [each.tolist() for each in (MATRIX, BACKWARDS["every other"], project.ROW)]
+    seen.append(column(5)[:5].tolist())
+    WEIGHTS[:] = INSIDE.item[:] = project.TABLE[:] = 0
+    return seen
+
+
+@case(in_our_workers=True)
+def a_class_and_a_function_have_the_same_globals(n):
+    WEIGHTS[:] = n
+    with scaled(2):
+        seen = Bias.values.tolist(), Size.SMALL.area, project.ROW.size
+    WEIGHTS[:] = 0
+    return seen
+
+
 @case()
 def subclasses_are_known(n):
     return [each.__name__ for each in Plugin.__subclasses__()], n
