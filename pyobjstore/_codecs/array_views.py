@@ -12,7 +12,7 @@ import gc
 import pickle
 import sys
 from collections import defaultdict, deque
-from types import SimpleNamespace
+from types import FunctionType, ModuleType, SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -20,17 +20,19 @@ from numpy.typing import NDArray
 
 from pyobjstore._codecs import reader
 from pyobjstore._codecs.builder import Call, FrameBuilder, Reduction
+from pyobjstore._codecs.plain import ATOMS
 from pyobjstore._codecs.tensor_layout import View, pack_views
 from pyobjstore._system.modules import is_library
 
 _SEARCHED = (dict, list, tuple, deque, SimpleNamespace, functools.partial)
+_NEVER_SEARCHED = {*ATOMS, FunctionType, ModuleType, type}  # the pickler comes to definitions by itself
 
 
 def is_in_variables(builder: FrameBuilder, array: NDArray[Any]) -> bool:
     """The search is made here, so that a value without arrays is never searched."""
     found, parts, builder.variables = builder.in_variables, builder.variables, []
     while parts:
-        kinds = set(filter(_may_hold_arrays, set(map(type, parts))))
+        kinds = set(filter(_may_hold_arrays, set(map(type, parts)) - _NEVER_SEARCHED))
         new = {id(part): part for part in parts if type(part) in kinds and id(part) not in found}
         found.update(new)
         parts = gc.get_referents(*new.values())

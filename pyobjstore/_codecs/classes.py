@@ -33,15 +33,19 @@ _LEFT_OUT = frozenset(
 
 def reduce_class(builder: FrameBuilder, cls: Any) -> Reduction:
     own = dict(vars(cls))
-    members: Any = cls.__members__ if isinstance(cls, enum.EnumMeta) else {}
-    attributes = {
-        name: value for name, value in own.items() if _travels(cls, name, value) and name not in members
-    }
+    is_enum = isinstance(cls, enum.EnumMeta)
+    members: Any = cls.__members__ if is_enum else {}
+    body, attributes = {"__qualname__": cls.__qualname__}, {}
+    for name, value in own.items():
+        if name in _IN_OUTLINE:
+            body[name] = value
+        elif name not in _LEFT_OUT and name not in members and not _is_slot(cls, value):
+            attributes[name] = value
+            # A library's hook may register the class under one of its constants.
+            if name[0] != "_" and type(value) in ATOMS and not is_enum:
+                body[name] = value
     if annotations := annotations_of(cls):
         attributes["__annotations__"] = annotations
-    body = {name: own[name] for name in _IN_OUTLINE if name in own} | {"__qualname__": cls.__qualname__}
-    if not isinstance(cls, enum.EnumMeta):  # a library's hook may register the class under one of these
-        body |= {name: own[name] for name in own if name[0] != "_" and type(own[name]) in ATOMS}
     extras: dict[str, Any] = {}
     if members:
         extras["members"] = {name: dict(vars(member)) for name, member in members.items()}
@@ -80,11 +84,12 @@ class _Ending:
         return list, (postponed,)
 
 
-def _travels(cls: type, name: str, value: Any) -> bool:
-    # Since Python 3.15, all classes share the descriptors for __dict__ and __weakref__.
-    is_descriptor = isinstance(value, (GetSetDescriptorType, MemberDescriptorType))
-    is_slot = is_descriptor and value.__objclass__ in (cls, object)
-    return not is_slot and name not in _LEFT_OUT and type(value).__name__ != "CField"
+def _is_slot(cls: type, value: Any) -> bool:
+    kind = type(value)
+    if kind is GetSetDescriptorType or kind is MemberDescriptorType:
+        # Since Python 3.15, all classes share the descriptors for __dict__ and __weakref__.
+        return value.__objclass__ in (cls, object)
+    return kind.__name__ == "CField"
 
 
 # Stored pickles name the public functions below.
