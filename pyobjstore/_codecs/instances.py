@@ -5,15 +5,16 @@ Other pools never pickle a script's globals, so their classes may not be ready f
 
 from __future__ import annotations
 
-import dataclasses
+import copyreg
 import enum
+import gc
 import operator
 import sys
 from types import FunctionType
 from typing import Any
 
 from pyobjstore._codecs import singletons
-from pyobjstore._codecs.builder import Call, FrameBuilder, Reducer, set_attributes
+from pyobjstore._codecs.builder import Call, FrameBuilder, Reducer, pickles_like, set_attributes
 from pyobjstore._codecs.mentions import mentions_in
 from pyobjstore._codecs.plain import ATOMS
 from pyobjstore._system.modules import SCRIPT_NAMES, is_library
@@ -25,16 +26,9 @@ def find_reducer(cls: Any) -> Reducer | None:
         return _reduce_maybe_named if is_scripts else None
     has_hooks = is_scripts and (hasattr(cls, "__getattr__") or isinstance(cls.__new__, FunctionType))
     reduce = _reduce_around_hooks if has_hooks else _reduce_as_usual
-    has_own_hash = isinstance(cls.__hash__, FunctionType) and not is_library(sys.modules.get(cls.__module__))
-    if has_own_hash and (not hasattr(cls, "__setstate__") or _is_frozen_with_slots(cls)):
+    if isinstance(cls.__hash__, FunctionType) and not is_library(sys.modules.get(cls.__module__)):
         return lambda builder, obj: _with_hash_first(obj, reduce(builder, obj))
     return reduce if has_hooks else None
-
-
-def _is_frozen_with_slots(cls: Any) -> bool:
-    """Such a dataclass is given methods that pickle its fields as a list."""
-    methods = getattr(cls, "__getstate__", None), cls.__setstate__
-    return all(getattr(method, "__module__", None) == "dataclasses" for method in methods)
 
 
 def _reduce_as_usual(_builder: FrameBuilder, obj: Any) -> Any:
@@ -67,22 +61,24 @@ def _reduce_around_hooks(builder: FrameBuilder, obj: Any) -> Any:
 def _with_hash_first(obj: Any, reduction: tuple[Any, ...]) -> Any:
     """In a cycle, a node joins its neighbours' sets before pickle has given it any of its attributes."""
     make, arguments, state, *items = reduction
-    if not state:
+    if state is None:
         return NotImplemented  # it may be a sentinel
-    if type(state) is list:
-        state = None, {field.name: value for field, value in zip(dataclasses.fields(obj), state, strict=True)}
-    in_dict, in_slots = state if type(state) is tuple else (state, None)
-    attributes = {**(in_dict or {}), **in_slots} if in_slots else in_dict
+    cls: Any = type(obj)
+    attributes = vars(obj) if cls.__dictoffset__ else {}
+    if slots := copyreg._slotnames(cls):  # type: ignore[attr-defined]
+        attributes = attributes | {name: getattr(obj, name) for name in slots if hasattr(obj, name)}
     if ATOMS.issuperset(map(type, attributes.values())):
         return reduction
-    code = getattr(type(obj).__hash__, "__code__", None)
-    hashed = mentions_in(code).names if code else ()
+    hashed = mentions_in(cls.__hash__.__code__).names if isinstance(cls.__hash__, FunctionType) else ()
     first = {name: value for name, value in attributes.items() if name in hashed or _is_flat(value)}
-    if len(first) in (0, len(attributes)):
+    if len(first) == len(attributes):
         return reduction
-    early = [{name: each[name] for name in each if name in first} for each in (in_dict or {}, in_slots or {})]
-    state = Call(set_state, obj, (None, *early)), in_dict or {}, in_slots or {}
-    return make, arguments, state, *items[:2], set_state
+    if not pickles_like(cls, object):
+        # Its own methods may leave an attribute out, or replace a private one, such as a cached hash.
+        parts = gc.get_referents(state)
+        kept = set(map(id, parts + gc.get_referents(*parts)))
+        first = {name: value for name, value in first.items() if name[0] != "_" and id(value) in kept}
+    return make, arguments, (Call(begin_instance, obj, first), state), *items[:2], fill_instance
 
 
 def _is_flat(value: object) -> bool:
@@ -90,10 +86,28 @@ def _is_flat(value: object) -> bool:
     return type(value) in ATOMS or (isinstance(value, tuple) and ATOMS.issuperset(map(type, value)))
 
 
-def set_state(obj: Any, state: tuple[None, dict[str, Any], dict[str, Any]]) -> None:
-    """Stored pickles name this."""
-    _, in_dict, in_slots = state
-    for name, value in in_dict.items():
-        vars(obj).pop(name, None)  # so that they end in their own order
-        vars(obj)[name] = value
-    set_attributes(obj, in_slots)
+# Stored pickles name the functions below.
+
+
+def begin_instance(obj: Any, first: dict[str, Any]) -> list[str]:
+    slots = copyreg._slotnames(type(obj))  # type: ignore[attr-defined]
+    for name, value in first.items():
+        if name in slots:
+            object.__setattr__(obj, name, value)
+        else:
+            vars(obj)[name] = value
+    return [name for name in first if name not in slots]
+
+
+def fill_instance(obj: Any, begun_and_state: tuple[list[str], Any]) -> None:
+    """Sets the state as pickle does."""
+    begun, state = begun_and_state
+    for name in begun:  # so that the attributes end in their own order
+        del vars(obj)[name]
+    if hasattr(type(obj), "__setstate__"):
+        obj.__setstate__(state)
+        return
+    in_dict, in_slots = state if type(state) is tuple else (state, None)
+    if in_dict:
+        vars(obj).update(in_dict)
+    set_attributes(obj, in_slots or {})

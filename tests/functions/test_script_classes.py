@@ -342,3 +342,24 @@ def test_a_parametrized_pydantic_model_is_the_one_that_subscripting_gives():
         with pyobjstore.Executor(1, make) as pool:  # this worker has a Box[int] before the script's arrives
             assert pool.submit(check, *args).result() == check(*args)
     """)
+
+
+def test_a_hashed_attribute_that_its_class_leaves_out_stays_behind():
+    run_script("""
+        import pyobjstore, threading
+
+        class Node:
+            def __init__(self):
+                self.name, self.lock, self.near = "a", threading.Lock(), set()
+
+            def __hash__(self):
+                return hash(self.name or self.lock)
+
+            def __getstate__(self):
+                return {"near": self.near, "name": self.name}
+
+        node = Node()
+        node.near.add(node)
+        copy = pyobjstore.put(node).get()
+        assert list(vars(copy).items()) == [("near", {copy}), ("name", "a")]
+    """)
