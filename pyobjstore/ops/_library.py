@@ -16,6 +16,7 @@ from pyobjstore.ops._declarations import load_declarations
 from pyobjstore.ops._dependencies import same_dependencies
 from pyobjstore.ops._pointers import PointerParameter
 from pyobjstore.ops._recipe import Recipe
+from pyobjstore.ops._request import StrPath
 
 # Never unloaded: threads, callbacks and returned pointers may outlive the Library.
 _OPEN_FLAGS = os.RTLD_NOW | os.RTLD_LOCAL | os.RTLD_NODELETE
@@ -86,8 +87,9 @@ def unpickle(
 
 
 @contextlib.contextmanager
-def loadable_path(library: str) -> Iterator[str]:
+def loadable_path(library: StrPath) -> Iterator[str]:
     """A path to a build that dlopen takes literally: it would expand $LIB, and cffi wants valid Unicode."""
+    library = os.fspath(library)
     if "$" not in library and library.isprintable():
         yield library
         return

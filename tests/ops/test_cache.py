@@ -1,5 +1,6 @@
 """Damage, odd paths, unusable caches and compilers, listing and pruning."""
 
+import ctypes
 import hashlib
 import json
 import os
@@ -80,6 +81,8 @@ def test_paths_may_hold_any_character(tmp_path, compiler, name):
         assert answer(source, cache_dir=folder / name) == value
     assert compiler.runs == 2
     assert {entry.sources for entry in ops.list_cache(folder / name)} == {(str(source),)}
+    with ops.loadable_path(ops.build([source], cache_dir=folder / name)) as path:
+        assert ctypes.CDLL(path).answer() == 2
 
 
 def test_a_source_saved_on_windows_builds(source):
