@@ -8,10 +8,10 @@ token lets anyone see that they are gone, and delete the samples.
 from __future__ import annotations
 
 import contextlib
-import functools
 import hashlib
 import numbers
 import uuid
+import weakref
 from collections.abc import Callable, Sized
 from typing import Any
 
@@ -62,7 +62,7 @@ class CachedDataset(torch.utils.data.Dataset):  # type: ignore[misc]
         self._prefix = f"{_SAMPLES}{self._key}/"
         self._ledger = self._open_ledger(len(dataset) if isinstance(dataset, Sized) else 0)
 
-    def _open_ledger(self, length: int) -> pyobjstore.Ref[Any]:
+    def _open_ledger(self, length: int) -> _Ledger:
         name = None if self.name is None else _LEDGERS + self._key
         with (
             contextlib.suppress(NameTakenError),
@@ -71,23 +71,19 @@ class CachedDataset(torch.utils.data.Dataset):  # type: ignore[misc]
             draft.array[_LENGTH] = length
         if name is None:
             self._store.put(draft.ref.token, name=_NOTICES + self._key)
-            return draft.ref
-        ledger = self._store.find(name)
-        if (known := ledger.get()[_LENGTH]) != length:
+            return _Ledger(draft.ref, self._store, self._key)
+        ledger = _Ledger(self._store.find(name), self._store, None)
+        if (known := ledger.counts[_LENGTH]) != length:
             raise InvalidArgumentError(
                 f"the cache {self.name!r} is of a dataset with {known} samples, and this one has {length}: "
                 "give each dataset its own name"
             )
         return ledger
 
-    @functools.cached_property
-    def _counts(self) -> Any:
-        return self._ledger.get(shared=True)
-
     @property
     def nbytes(self) -> int:
         """The size of the samples that are kept."""
-        return int(self._counts[_USED])
+        return int(self._ledger.counts[_USED])
 
     def __len__(self) -> int:
         return len(self.dataset)
@@ -118,7 +114,7 @@ class CachedDataset(torch.utils.data.Dataset):  # type: ignore[misc]
             pickler = None if type(sample) is np.ndarray and not sample.dtype.hasobject else ByNamePickler
             serialized = pyobjstore.serialize(sample, pickler=pickler)
             self._smallest = min(self._smallest or serialized.nbytes, serialized.nbytes)
-            if not add_within(self._counts, serialized.nbytes, self.max_bytes):
+            if not add_within(self._ledger.counts, serialized.nbytes, self.max_bytes):
                 raise _NoRoom
             reserved = serialized.nbytes
             return serialized
@@ -126,23 +122,33 @@ class CachedDataset(torch.utils.data.Dataset):  # type: ignore[misc]
         try:
             ref = self._store.get_or_put(name, load_and_reserve)
         except BaseException as error:
-            add_within(self._counts, -reserved, self.max_bytes)
+            add_within(self._ledger.counts, -reserved, self.max_bytes)
             if sample is _MISSING or not isinstance(error, (_NoRoom, pyobjstore.StoreFullError)):
                 raise
         return ref.get() if sample is _MISSING else sample
 
     def clear(self) -> None:
         """Frees the samples, for every process that shares them. The cache fills again as it is used."""
-        add_within(self._counts, -_delete_samples(self._store, self._key), self.max_bytes)
+        add_within(self._ledger.counts, -_delete_samples(self._store, self._key), self.max_bytes)
 
-    def __getstate__(self) -> dict[str, Any]:
-        return {key: value for key, value in vars(self).items() if key != "_counts"}
 
-    def __del__(self) -> None:
-        self.__dict__.pop("_counts", None)
-        if self.__dict__.pop("_ledger", None) is not None and self.name is None:
-            with contextlib.suppress(Error, ImportError):  # the store is closed, or Python is exiting
-                _delete_if_unused(self._store, self._key)
+class _Ledger:
+    """This process's hold on a cache's ledger. The last to let go of an unnamed cache deletes the samples."""
+
+    def __init__(self, ref: pyobjstore.Ref[Any], store: pyobjstore.Store, unnamed_key: str | None) -> None:
+        self._arguments = ref, store, unnamed_key
+        self.counts = ref.get(shared=True)
+        if unnamed_key is not None:  # unlike __del__, this runs before an exit takes the modules apart
+            weakref.finalize(self, _let_go, vars(self), store, unnamed_key)
+
+    def __reduce__(self) -> Any:
+        return _Ledger, self._arguments
+
+
+def _let_go(holds: dict[str, Any], store: pyobjstore.Store, key: str) -> None:
+    holds.clear()
+    with contextlib.suppress(Error):  # the store is closed
+        _delete_if_unused(store, key)
 
 
 _MISSING: Any = object()

@@ -11,6 +11,7 @@ torch = pytest.importorskip("torch")
 
 import pyobjstore  # noqa: E402
 from pyobjstore.torch import CachedDataset, DataLoader  # noqa: E402
+from tests.support import run_script  # noqa: E402
 from tests.torch_parts import samples  # noqa: E402
 from tests.torch_parts.samples import Made, assert_same  # noqa: E402
 
@@ -107,6 +108,20 @@ def test_an_unnamed_cache_goes_with_its_last_copy(store):
     assert twin.nbytes == nbytes > 0 and store.stats().objects == 12
     del twin
     assert store.stats().used_bytes == 0
+
+
+def test_one_that_is_kept_until_the_exit_goes_quietly(store):
+    script = """
+        import os, sys, torch, pyobjstore
+        from pyobjstore.torch import CachedDataset
+
+        os.dup2(1, 2)
+        torch.kept = CachedDataset([1, 2], store=pyobjstore.Ref.from_token(sys.argv[1]).store)
+        print(torch.kept[1])
+    """
+    ref = store.put(0)
+    assert run_script(script, ref.token) == "2\n"
+    assert store.stats().objects == 1
 
 
 def test_that_of_a_killed_process_goes_when_the_next_is_made(store):
