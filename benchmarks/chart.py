@@ -12,7 +12,9 @@ CHART = ROOT / "docs" / "benchmarks" / "ratios.svg"
 
 # Each bar's caption, and a pattern for "area: name" of its row. Of several rows, the worst is shown.
 HEADLINES = {
-    "np.load and put of 1 GiB": r"borrowing: np.load and put of 1 GiB$",
+    "First put of 1 GiB": r"store: Cold put, 1 GiB$",
+    "Later puts of 1 GiB": r"store: Warm put, 1 GiB, in turns",
+    "A new process reads 1 GiB": r"store: New process: get 1 GiB and read each page$",
     "Put, get and free 1 KiB": r"handle: Put, get and free, 1 KiB",
     "DataLoader, 38 MB batches": r"torch: DataLoader.*38 MB",
     "A stream of 1 KiB arrays": r"queue: Stream, 1 KiB",
