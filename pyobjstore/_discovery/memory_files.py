@@ -11,8 +11,7 @@ from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from pyobjstore._system import procfs
-from pyobjstore._system.binding import call, lib
-from pyobjstore._system.descriptors import closing, set_aside
+from pyobjstore._system.descriptors import closing, memory_file, set_aside
 
 _PREFIX = "/memfd:pyobjstore:"
 
@@ -35,8 +34,7 @@ class Opened(NamedTuple):
 
 def create(job_key: str = "") -> Opened:
     store_id = os.urandom(12).hex()
-    # Not os.memfd_create, which conda's builds of Python lack.
-    fd = set_aside(call(lib.pos_memory_file, f"pyobjstore:{store_id}:{job_key}".encode()))
+    fd = set_aside(memory_file(f"pyobjstore:{store_id}:{job_key}"))
     # A process that drops its privileges must still be able to reopen its own descriptor. This lets nobody
     # else in: the only way to a memfd is through /proc, where the kernel demands the right to trace.
     os.fchmod(fd, 0o666)

@@ -20,6 +20,11 @@ def closing(fd: int) -> Iterator[int]:
         os.close(fd)
 
 
+def memory_file(name: str) -> int:
+    # Not os.memfd_create, which conda's builds of Python lack.
+    return call(lib.pos_memory_file, name.encode())
+
+
 def set_aside(fd: int) -> int:
     """Exchanges `fd` for a high number, at which a stray read or write misses the file's content."""
     with closing(fd):

@@ -23,7 +23,8 @@ import sys
 import termios
 import time
 
-from pyobjstore._tasks.workers import adopt_socket, memory_file, socket_pair
+from pyobjstore._system.descriptors import memory_file
+from pyobjstore._tasks.workers import adopt_socket, socket_pair
 
 BODY_BYTES = 120 * 1024  # up to here, copies through a socket cost less than an object in the store
 _AHEAD = 256  # tasks beyond one for each worker
@@ -78,7 +79,7 @@ class TaskQueue(_Cells):
             self._socket, far_end = map(stack.enter_context, socket_pair())
             for end in (self._socket, far_end):
                 end.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _SOCKET_BYTES)
-            memory = memory_file(b"pyobjstore-executor")
+            memory = memory_file("pyobjstore-executor")
             stack.callback(os.close, memory)
             os.ftruncate(memory, (2 * slots + _AHEAD) * _CELL_BYTES)
             super().__init__(memory, slots)

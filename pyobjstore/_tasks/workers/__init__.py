@@ -52,7 +52,6 @@ from pyobjstore._tasks.workers._channel import INLINE_BYTES, Channel, Parcel, ad
 from pyobjstore._tasks.workers._environment import default_threads, limit_threads, reseed
 from pyobjstore._tasks.workers._failure import Failure, RemoteTraceback
 from pyobjstore._tasks.workers._parent import Launcher, Worker
-from pyobjstore._tasks.workers._process import memory_file
 
 __all__ = [
     "INLINE_BYTES",
@@ -65,7 +64,6 @@ __all__ = [
     "adopt_socket",
     "default_threads",
     "limit_threads",
-    "memory_file",
     "reseed",
     "socket_pair",
 ]

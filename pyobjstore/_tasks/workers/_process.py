@@ -14,8 +14,8 @@ from collections.abc import Collection, Sequence
 from typing import Any
 
 import pyobjstore
+from pyobjstore._system.descriptors import memory_file
 
-_MFD_CLOEXEC = 1
 _PR_SET_PDEATHSIG = 1
 _PR_SET_CHILD_SUBREAPER = 36
 # Between SIGTERM and SIGKILL. The resource trackers of multiprocessing and joblib ignore SIGTERM, and
@@ -23,16 +23,8 @@ _PR_SET_CHILD_SUBREAPER = 36
 _GRACE_SECONDS = 0.5
 _GIVE_UP_SECONDS = 5.0
 
-_libc = ctypes.CDLL(None, use_errno=True)
-_prctl = _libc.prctl
+_prctl = ctypes.CDLL(None).prctl
 _prctl.argtypes = [ctypes.c_int, *[ctypes.c_ulong] * 4]
-
-
-def memory_file(name: bytes) -> int:
-    # Not os.memfd_create, which conda's builds of Python lack.
-    if (descriptor := _libc.memfd_create(name, _MFD_CLOEXEC)) < 0:
-        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
-    return int(descriptor)
 
 
 def write_settings(argv: Sequence[str], parentage: tuple[Any, ...], logging: list[Any]) -> int:
@@ -40,7 +32,7 @@ def write_settings(argv: Sequence[str], parentage: tuple[Any, ...], logging: lis
     # This package may have been found by a path that has since been removed, or from another cwd.
     home = os.path.dirname(os.path.dirname(os.path.abspath(pyobjstore.__file__)))
     paths = [str.__str__(path) for path in sys.path if isinstance(path, str)]
-    descriptor = memory_file(b"pyobjstore-settings")
+    descriptor = memory_file("pyobjstore-settings")
     with open(descriptor, "wb", closefd=False) as file:
         file.write(marshal.dumps(([*paths, home], list(map(str, argv)), (tuple(parentage), logging))))
     return descriptor
