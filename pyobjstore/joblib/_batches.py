@@ -13,6 +13,7 @@ import numpy as np
 
 from pyobjstore import Error, Ref, put, serialize
 from pyobjstore._codecs import script
+from pyobjstore._codecs.plain import ATOMS
 from pyobjstore._tasks.for_multiprocessing import Lender
 from pyobjstore._tasks.sending import CodePickler, subjects_of, value_of
 from pyobjstore._tasks.workers import Parcel
@@ -20,7 +21,7 @@ from pyobjstore.joblib import _memmaps
 from pyobjstore.joblib._internals import Call
 
 _ARRAYS = (np.ndarray, np.memmap)
-_SIMPLE = frozenset({type(None), bool, int, float, str, np.int64, np.float64})
+_SIMPLE = ATOMS | {np.int64, np.float64}
 
 # A call's parts are its function and then its arguments. A Task has the index of a Parcel that lists them;
 # by position, the simple parts and the large arrays that are left out of it; and the keywords.

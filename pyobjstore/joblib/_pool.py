@@ -10,8 +10,7 @@ from collections.abc import Callable
 from typing import Any
 
 from pyobjstore import Executor
-
-_SCALARS = (str, bytes, int, float)
+from pyobjstore._codecs.plain import ATOMS
 
 _current: Pool | None = None
 _lock = threading.RLock()  # the collector may end an abandoned call at any point
@@ -92,8 +91,7 @@ class Pool:
 def _are_same(old: list[Any], new: list[Any]) -> bool:
     """By identity, since == gives no plain answer for arrays."""
     return len(old) == len(new) and all(
-        a is b or (type(a) is type(b) and type(a) in _SCALARS and a == b)
-        for a, b in zip(old, new, strict=True)
+        a is b or (type(a) is type(b) and type(a) in ATOMS and a == b) for a, b in zip(old, new, strict=True)
     )
 
 

@@ -57,3 +57,19 @@ def test_frames_of_pandas_that_share_memory_until_a_write_stay_apart():
         return frame.iloc[0, 0]
 
     assert pyobjstore.share(write)() == write() == 1
+
+
+def test_tasks_that_differ_in_their_arguments_have_one_copy_of_large_views(gate, ledger):
+    whole = np.zeros(MIB // 8)
+    tail = whole[5:]
+
+    def task(settings):
+        gate.wait()
+        whole[5] += settings.step
+        return tail[0]
+
+    with pyobjstore.Executor(1) as pool:
+        tasks = [pool.submit(task, SimpleNamespace(step=step)) for step in range(4)]
+        stored = ledger.nbytes()
+        gate.open()
+        assert [each.result() for each in tasks] == [0, 1, 2, 3] and MIB <= stored < 1.1 * MIB

@@ -22,13 +22,14 @@ from typing import Any
 import numpy as np
 
 from pyobjstore import Ref, Serialized, put, serialize
-from pyobjstore._codecs import functions, plain
+from pyobjstore._codecs import array_views, functions, plain
 from pyobjstore._codecs.builder import Call as Deferred
 from pyobjstore._codecs.by_name import goes_by_name, name_in_script
+from pyobjstore._codecs.plain import ATOMS
 from pyobjstore._tasks import sending
 from pyobjstore._tasks.executor import _task
 from pyobjstore._tasks.executor._queue import BODY_BYTES
-from pyobjstore._tasks.executor._task import ATOMS, Call
+from pyobjstore._tasks.executor._task import Call
 from pyobjstore._tasks.for_multiprocessing import Lender
 from pyobjstore._tasks.workers import INLINE_BYTES, Parcel
 
@@ -162,8 +163,9 @@ class _Packing:
 
     def bring_inside(self, pickler: _CallPickler) -> dict[int, Any]:
         """The small containers that the rest of the call shares. In a small call, all: asking costs more."""
+        builder = pickler.builder
         is_large = (
-            pickler.builder.stream or pickler.builder.parts or pickler.builder.data_nbytes > INLINE_BYTES
+            builder.stream or builder.parts or builder.later_arrays or builder.data_nbytes > INLINE_BYTES
         )
         met = pickler.memo.copy() if is_large else None
         inside = [index for index, part in self.outside.items() if met is None or id(part) in met]
@@ -173,9 +175,11 @@ class _Packing:
         self.copies.append(self._packer.copy_of(serialized, hint))
         return self.copies[-1]
 
-    def take_out_array(self, array: Any) -> Copy | None:
+    def take_out_array(self, builder: Any, array: Any) -> Copy | None:
         if array.nbytes <= INLINE_BYTES or len(self._arrays) == _MAX_ARRAYS or array.dtype.hasobject:
             return None
+        if array_views.is_in_variables(builder, array):
+            return None  # it comes here again, once the views that it overlaps are known
         if any(np.may_share_memory(array, other) for other in self._arrays):
             return None  # overlapping views cost less together
         self._arrays.append(array)
@@ -194,7 +198,7 @@ class _CallPickler(sending.CodePickler):
             return obj.reduction
         if kind is FunctionType or issubclass(kind, type):
             return self._reduce_definition(obj)
-        if kind is np.ndarray and (copy := self.packing.take_out_array(obj)) is not None:
+        if kind is np.ndarray and (copy := self.packing.take_out_array(self.builder, obj)) is not None:
             return _task.open_parcel, (copy.parcel.frame, copy.parcel.refs)
         if obj is self.packing:
             return dict, (self.packing.bring_inside(self),)

@@ -15,6 +15,7 @@ from pyobjstore import Ref, deserialize, serialize
 from pyobjstore._codecs import builder, plain, script
 from pyobjstore._codecs.by_name import look_up
 from pyobjstore._codecs.frames import is_plain_array
+from pyobjstore._codecs.plain import ATOMS
 from pyobjstore._tasks import sending
 from pyobjstore._tasks.executor._queue import WorkerEnd
 from pyobjstore._tasks.for_multiprocessing import Lender
@@ -26,7 +27,6 @@ from pyobjstore._tasks.workers import INLINE_BYTES, Channel, Failure, Parcel
 Call = tuple[Any, tuple[Any, ...], dict[str, Any]]
 
 READY, FAILED_TO_START, RETIRED = -1, -2, -3  # labels of messages, besides the numbers of tasks
-ATOMS = frozenset({type(None), bool, int, float, str, bytes})
 _NOTHING = Parcel(b"", [])
 _IDLE_SECONDS = 0.02
 _COLLECTION_SHARE = 0.05  # of a worker's time, at most

@@ -367,7 +367,7 @@ def graphs_whose_nodes_hash_by_an_attribute(n):
 
 WEIGHTS = np.zeros(12)
 MATRIX, BACKWARDS = WEIGHTS[:8].reshape(2, 4).T, {"every other": WEIGHTS[::-2]}
-GRID = np.zeros((30, 30))
+GRID = np.zeros((300, 300))
 INSIDE = Box(GRID[1:-1, 1:-1])
 
 
