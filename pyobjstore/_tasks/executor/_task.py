@@ -11,10 +11,10 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from pyobjstore import Ref, deserialize, serialize
+from pyobjstore import Ref, serialize
 from pyobjstore._codecs import builder, plain, script
 from pyobjstore._codecs.by_name import look_up
-from pyobjstore._codecs.frames import is_plain_array
+from pyobjstore._codecs.frames import is_plain_array, read_array
 from pyobjstore._codecs.plain import ATOMS
 from pyobjstore._tasks import sending
 from pyobjstore._tasks.executor._queue import WorkerEnd
@@ -121,7 +121,7 @@ _collector = _Collector()
 def _reply_of(result: Any) -> bytes | Parcel:
     """Bytes are for a result that loads without any of the user's code, so that any thread may load it."""
     if is_plain_array(result) and result.nbytes <= INLINE_BYTES:
-        return pickle.dumps(builder.Call(deserialize, bytearray(serialize(result).tobytes())), 5)
+        return pickle.dumps(builder.Call(read_array, bytearray(serialize(result).tobytes())), 5)
     return plain.dumps(result) or _parcel_of(result)
 
 
