@@ -7,6 +7,7 @@ is run after the script. The README's blocks are run by test_readme.py, and the 
 test_serving_guide.py.
 """
 
+import codeop
 import re
 import shutil
 import subprocess
@@ -75,6 +76,16 @@ def test_the_examples_of_a_page_run(text, needs, tmp_path):
 def test_examples_keep_their_line_numbers_and_marked_ones_are_left_out():
     page = "# Title\n```python\na = 1\n```\n<!-- no-run -->\n```python\nb = 2\n```\n```python\nc = 3\n```\n"
     assert script_of(page).splitlines() == ["", "", "a = 1", "", "", "", "", "", "", "c = 3"]
+
+
+@pytest.mark.parametrize("page", sorted(ROOT.glob("docs/guides/*.md")), ids=lambda page: page.name)
+def test_the_examples_of_a_guide_can_be_pasted_at_the_prompt(page):
+    """Before Python 3.13, a block ends there at the first blank line, and at nothing else."""
+    statement = ""
+    for line in [*script_of(page.read_text("utf-8")).splitlines(), ""]:
+        statement += line
+        statement = "" if codeop.compile_command(statement) else statement + "\n"
+    assert not statement
 
 
 def prose_of(page):
