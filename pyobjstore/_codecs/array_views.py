@@ -24,6 +24,7 @@ from pyobjstore._codecs.plain import ATOMS
 from pyobjstore._codecs.tensor_layout import View, pack_views
 from pyobjstore._system.modules import is_library
 
+ARRAYS = (np.ndarray, np.memmap)
 _SEARCHED = (dict, list, tuple, deque, SimpleNamespace, functools.partial)
 _NEVER_SEARCHED = {*ATOMS, FunctionType, ModuleType, type}  # the pickler comes to definitions by itself
 
@@ -40,7 +41,7 @@ def is_in_variables(builder: FrameBuilder, array: NDArray[Any]) -> bool:
 
 
 def _may_hold_arrays(cls: type) -> bool:
-    return cls is np.ndarray or issubclass(cls, _SEARCHED) or not is_library(sys.modules.get(cls.__module__))
+    return cls in ARRAYS or issubclass(cls, _SEARCHED) or not is_library(sys.modules.get(cls.__module__))
 
 
 def reduce_later(builder: FrameBuilder, array: NDArray[Any]) -> Reduction:

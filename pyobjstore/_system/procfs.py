@@ -49,6 +49,16 @@ def read(pid: int, name: str) -> bytes:
         return b""
 
 
+def shared_mapping_at(address: int) -> tuple[str, int] | None:
+    """The file that this process maps there, and the offset in it. None if writes there are private."""
+    for line in read(own_pid(), "maps").split(b"\n")[:-1]:
+        span, permissions, offset, _device, _inode, *path = line.split(maxsplit=5)
+        start, end = (int(number, 16) for number in span.split(b"-"))
+        if start <= address < end and permissions.endswith(b"s"):
+            return os.fsdecode(b"".join(path)), int(offset, 16) + address - start
+    return None
+
+
 def status_of(pid: int) -> Status:
     # The command's name, which comes before these fields, may itself contain spaces and brackets.
     fields = read(pid, "stat").rpartition(b")")[2].split()

@@ -18,6 +18,11 @@ _OWN = ("connection", "heap", "managers", "process", "queues", "sharedctypes", "
 _MODULES = frozenset({"socket", "_ctypes", *(f"multiprocessing.{name}" for name in _OWN)})
 
 
+def is_shared_value(obj: object) -> bool:
+    """Whether it is a RawArray or RawValue."""
+    return hasattr(type(obj), "from_buffer") and hasattr(obj, "_wrapper")
+
+
 class Lender:
     """Pickles pipes, proxies, locks and shared values as for a new child. Keep it until they load."""
 
@@ -36,7 +41,7 @@ class Lender:
 
     def reduce(self, obj: Any) -> Any:
         reduce = reduction.ForkingPickler._extra_reducers.get(type(obj))  # type: ignore[attr-defined]
-        if hasattr(type(obj), "from_buffer") and not hasattr(obj, "_wrapper"):  # of ctypes, but not shared
+        if hasattr(type(obj), "from_buffer") and not is_shared_value(obj):  # of ctypes
             return NotImplemented
         self.kept.append(obj)
         synchronize = sys.modules.get("multiprocessing.synchronize")

@@ -3,7 +3,6 @@
 _backend    what joblib's Parallel calls
 _pool       the workers, which are kept between calls
 _batches    packs a batch of tasks, and runs it in a worker
-_memmaps    sends an array that maps a file as that file
 _internals  all that is used of joblib's private names
 """
 

@@ -13,14 +13,14 @@ import numpy as np
 
 from pyobjstore import Error, Ref, put, serialize
 from pyobjstore._codecs import script
+from pyobjstore._codecs.array_views import ARRAYS
 from pyobjstore._codecs.plain import ATOMS
+from pyobjstore._tasks import mapped_arrays
 from pyobjstore._tasks.for_multiprocessing import Lender
 from pyobjstore._tasks.sending import CodePickler, subjects_of, value_of
 from pyobjstore._tasks.workers import Parcel
-from pyobjstore.joblib import _memmaps
 from pyobjstore.joblib._internals import Call
 
-_ARRAYS = (np.ndarray, np.memmap)
 _SIMPLE = ATOMS | {np.int64, np.float64}
 
 # A call's parts are its function and then its arguments. A Task has the index of a Parcel that lists them;
@@ -36,9 +36,9 @@ class LargeArrays:
         self._stored: dict[int, tuple[Ref[Any], object]] = {}
 
     def includes(self, obj: Any) -> bool:
-        if type(obj) not in _ARRAYS or self._max_nbytes is None or obj.nbytes <= self._max_nbytes:
+        if type(obj) not in ARRAYS or self._max_nbytes is None or obj.nbytes <= self._max_nbytes:
             return False
-        return not obj.dtype.hasobject and _memmaps.file_behind(obj) is None
+        return not obj.dtype.hasobject and mapped_arrays.file_behind(obj) is None
 
     def ref_of(self, array: Any) -> Ref[Any]:
         key, stored = id(array), self._stored
@@ -100,13 +100,14 @@ class _BatchPickler(CodePickler):
     may_store: bool
 
     def reducer_override(self, obj: Any) -> Any:
-        if type(obj) in _ARRAYS:
+        if type(obj) in ARRAYS:
             if self.arrays.includes(obj):
                 if not (self.may_store or self.builder.has_read_stream):  # which cannot be read again
                     raise _SharesLargeArray
                 return value_of, (self.arrays.ref_of(obj),)
-            if obj.size and (whole := _memmaps.file_behind(obj)) is not None:
-                return _memmaps.reduce_view(obj, whole)
+            # joblib's users write their results into a mapped file.
+            if obj.size and (whole := mapped_arrays.file_behind(obj)) is not None:
+                return mapped_arrays.reduce_file_view(obj, whole)
         return super().reducer_override(obj)
 
     def explain(self, obj: Any, error: Exception) -> str:

@@ -191,6 +191,7 @@ class _Packing:
 
 class _CallPickler(sending.CodePickler):
     packing: _Packing
+    shares_memory = True
 
     def reducer_override(self, obj: Any) -> Any:
         kind = type(obj)
