@@ -33,7 +33,7 @@ def reduce_file_view(array: Any, whole: Any) -> Reduction:
 
 def reduce_if_shared(array: Any) -> Reduction | None:
     """For an array on an np.memmap, a SharedMemory or one of multiprocessing's shared arrays."""
-    if not array.size:
+    if array.flags.owndata or not array.size:
         return None
     if (whole := file_behind(array)) is not None:
         return reduce_file_view(array, whole)

@@ -9,9 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from pyobjstore import Pickler, Ref, Serialized, put, serialize
 from pyobjstore._codecs import culprit, for_cloudpickle, singletons
-from pyobjstore._codecs.array_views import ARRAYS, is_in_variables
 from pyobjstore._codecs.by_name import name_in_script
-from pyobjstore._system import lazy
 
 if TYPE_CHECKING:
     from pyobjstore._tasks.for_multiprocessing import Lender
@@ -30,9 +28,6 @@ class CodePickler(Pickler):
     """Unlike stored data, this keeps the identity of every sentinel, and may hold what a Lender serves."""
 
     lender: Lender | None = None
-    shares_memory = (
-        False  # whether the code's variables that are on shared memory stay there, as after a fork
-    )
     subjects: dict[str, Any]  # the parts of the value, each under the words that an error calls it by
 
     def reducer_override(self, obj: Any) -> Any:
@@ -42,11 +37,6 @@ class CodePickler(Pickler):
         if self.lender is not None and self.lender.serves(kind):
             self.latest = obj
             return self.lender.reduce(obj)
-        is_view = self.shares_memory and kind in ARRAYS and not obj.flags.owndata
-        if is_view and is_in_variables(self.builder, obj):
-            self.latest = obj
-            if shared := lazy.module("pyobjstore._tasks.mapped_arrays").reduce_if_shared(obj):
-                return shared
         reduction = super().reducer_override(obj)
         is_sentinel = reduction is NotImplemented and singletons.is_sentinel(self.builder, obj)
         return singletons.reduce_sentinel(self.builder, obj) if is_sentinel else reduction

@@ -159,8 +159,7 @@ def run(
             param_refs = {key: value for key, value in params.items() if isinstance(value, pyobjstore.Ref)}
             bundled = functools.partial(bundle, trainable, **{**params, **dict.fromkeys(param_refs)})
             lender = Lender()  # of the pipes and proxies among the params, for as long as this call lasts
-            subjects = subjects_of(trainable, (), params)
-            frame = capture(bundled, subjects, lender=lender, shares_memory=engine != "ray")
+            frame = capture(bundled, subjects_of(trainable, (), params), lender=lender)
             shared: Any = pyobjstore.SharedFunction(pyobjstore.put(frame), "bundle")
             del bundled, frame
             interval = population.interval if population else 0

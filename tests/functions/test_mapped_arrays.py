@@ -34,7 +34,7 @@ def arrays(tmp_path):
     segment.unlink()
 
 
-def test_tasks_and_trials_write_to_the_memory_itself(pool, arrays, tmp_path):
+def test_tasks_write_to_the_memory_itself_and_each_trial_to_its_own_copy(pool, arrays, tmp_path):
     def write(config):
         for array in arrays.values():
             array[config["index"]] += 7
@@ -43,7 +43,7 @@ def test_tasks_and_trials_write_to_the_memory_itself(pool, arrays, tmp_path):
     pool.submit(write, {"index": 1}).result()
     trials.run(write, [{"index": 2}], directory=tmp_path / "run", progress=False, raise_on_failure=True)
     for name, array in arrays.items():
-        assert array[:4].tolist() == [0, 7, 7, 0], name
+        assert array[:4].tolist() == [0, 7, 0, 0], name
 
 
 def test_arguments_and_stored_functions_have_copies(pool, arrays):

@@ -26,7 +26,7 @@ from pyobjstore._codecs import array_views, functions, plain
 from pyobjstore._codecs.builder import Call as Deferred
 from pyobjstore._codecs.by_name import goes_by_name, name_in_script
 from pyobjstore._codecs.plain import ATOMS
-from pyobjstore._tasks import sending
+from pyobjstore._tasks import mapped_arrays, sending
 from pyobjstore._tasks.executor import _task
 from pyobjstore._tasks.executor._queue import BODY_BYTES
 from pyobjstore._tasks.executor._task import Call
@@ -175,11 +175,9 @@ class _Packing:
         self.copies.append(self._packer.copy_of(serialized, hint))
         return self.copies[-1]
 
-    def take_out_array(self, builder: Any, array: Any) -> Copy | None:
+    def take_out_array(self, array: Any) -> Copy | None:
         if array.nbytes <= INLINE_BYTES or len(self._arrays) == _MAX_ARRAYS or array.dtype.hasobject:
             return None
-        if array_views.is_in_variables(builder, array):
-            return None  # it comes here again, once the views that it overlaps are known
         if any(np.may_share_memory(array, other) for other in self._arrays):
             return None  # overlapping views cost less together
         self._arrays.append(array)
@@ -191,7 +189,6 @@ class _Packing:
 
 class _CallPickler(sending.CodePickler):
     packing: _Packing
-    shares_memory = True
 
     def reducer_override(self, obj: Any) -> Any:
         kind = type(obj)
@@ -199,7 +196,11 @@ class _CallPickler(sending.CodePickler):
             return obj.reduction
         if kind is FunctionType or issubclass(kind, type):
             return self._reduce_definition(obj)
-        if kind is np.ndarray and (copy := self.packing.take_out_array(self.builder, obj)) is not None:
+        if kind in array_views.ARRAYS and array_views.is_in_variables(self.builder, obj):
+            # One on shared memory stays there, as after a fork. Others return once their overlaps are known.
+            self.latest = obj
+            return mapped_arrays.reduce_if_shared(obj) or super().reducer_override(obj)
+        if kind is np.ndarray and (copy := self.packing.take_out_array(obj)) is not None:
             return _task.open_parcel, (copy.parcel.frame, copy.parcel.refs)
         if obj is self.packing:
             return dict, (self.packing.bring_inside(self),)

@@ -28,12 +28,7 @@ _log = logging.getLogger("pyobjstore.share")
 
 
 def capture(
-    target: Any,
-    subjects: dict[str, Any],
-    *,
-    as_data: bool = False,
-    lender: Lender | None = None,
-    shares_memory: bool = False,
+    target: Any, subjects: dict[str, Any], *, as_data: bool = False, lender: Lender | None = None
 ) -> Serialized:
     """A frame that loads as a Captured. With `as_data`, it treats the script's classes as `get` does."""
     left_out: set[Place] = set()
@@ -41,7 +36,7 @@ def capture(
         variables = _Variables(Search(), left_out)
         arrival = SharedCall(captured.arrive, _import_folders(), None if as_data else captured.this_process())
         fields = target, variables, variables.search.caches, captured.this_process(), os.urandom(12)
-        make_pickler = functools.partial(_SearchingPickler, variables, subjects, lender, shares_memory)
+        make_pickler = functools.partial(_SearchingPickler, variables, subjects, lender)
         try:
             return serialize(
                 SharedCall(captured.assemble, arrival, *fields), pickler=make_pickler, store=JOB_STORE
@@ -109,17 +104,9 @@ class _Later:
 
 
 class _SearchingPickler(CodePickler):
-    def __init__(
-        self,
-        variables: _Variables,
-        subjects: dict[str, Any],
-        lender: Lender | None,
-        shares_memory: bool,
-        *args: Any,
-    ):
+    def __init__(self, variables: _Variables, subjects: dict[str, Any], lender: Lender | None, *args: Any):
         super().__init__(*args)
         self._variables, self.subjects, self.lender = variables, subjects, lender
-        self.shares_memory = shares_memory
         variables.builder = args[0]
 
     def reducer_override(self, obj: Any) -> Any:
