@@ -34,6 +34,8 @@ def reduce(ref: Ref[Any], call: FrameType) -> Reduction | None:
     calls = list(itertools.takewhile(lambda caller: call_stack.name_of(caller).startswith("ray."), outside))
     if not calls or any(call_stack.name_of(caller).startswith(_UNCOUNTED) for caller in calls):
         return None
+    if call_stack.name_of(calls[0]) == "ray.dag.py_obj_scanner.find_nodes":
+        return Ref, (ref.token,)  # a graph searches its own arguments, which it keeps
     if call_stack.name_of(calls[0]) == "ray._private.serialization._serialize_to_pickle5" and _can_watch():
         sender = next((caller for caller in calls if caller.f_globals is not calls[0].f_globals), None)
         if not (sender and _makes_restartable_actor(sender)):

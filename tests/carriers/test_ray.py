@@ -59,6 +59,10 @@ PROGRAM = """
         ray.wait([remote_handles.remote()])
         ray.cancel(remote_use.options(resources={"absent": 1}).remote(handles()))
 
+    def a_graph_keeps_its_arguments_only_while_it_exists():
+        graph = remote_use.bind(handles())
+        assert ray.get([graph.execute() for _ in range(2)]) == [True, True]
+
     def an_actor_takes_arguments():
         actor = Actor.remote(handles())
         assert ray.get(actor.use.remote(handles()))
@@ -96,6 +100,7 @@ PROGRAM = """
         a_result_and_a_put_value_are_used_any_number_of_times,
         arguments_last_while_a_result_may_be_computed_again,
         what_is_never_loaded_leaves_nothing,
+        a_graph_keeps_its_arguments_only_while_it_exists,
         an_actor_takes_arguments,
         a_pickle_that_the_program_makes_itself_is_plain,
     ):
