@@ -181,17 +181,41 @@ class Cable:
 
 # A node as ray.cluster_utils makes it for several on one host, but from inside a machine of its own.
 # `ray start` joins no cluster under the setting that keeps Ray on loopback.
-_RAY_NODE = """
-    import json, os, signal, sys
+START_RAY_NODE = """
     from ray._private.node import Node
     from ray._private.parameter import RayParams
 
-    options = json.loads(sys.argv[1])
     is_head = "gcs_address" not in options
     node = Node(RayParams(**options), head=is_head, shutdown_at_exit=False, spawn_reaper=False)
+"""
+RAY_HEAD = {"num_cpus": 0, "include_dashboard": False, "no_monitor": True}
+# Ray then finds a killed node dead in half a second. A busy one still has a long timeout for each check.
+RAY_SETTINGS = {
+    "RAY_health_check_initial_delay_ms": "1000",
+    "RAY_health_check_period_ms": "100",
+    "RAY_memory_monitor_refresh_ms": "0",
+}
+_RAY_NODE = f"""
+    import json, sys
+    options = json.loads(sys.argv[1])
+    {START_RAY_NODE}
     print(node.node_id, flush=True)
     sys.stdin.read()
 """
+
+
+def ray_node_options(address, folder, object_store_bytes):
+    return {
+        "node_ip_address": address,
+        "temp_dir": folder,
+        "raylet_socket_name": f"{folder}/raylet-{address}",
+        "plasma_store_socket_name": f"{folder}/plasma-{address}",
+        "object_store_memory": object_store_bytes,
+        "num_gpus": 0,
+        "include_log_monitor": False,
+        "dashboard_agent_listen_port": None,
+        **dict.fromkeys(["min_worker_port", "max_worker_port", "node_manager_port"], 0),
+    }
 
 
 def _forget_ray_token():
@@ -227,9 +251,7 @@ class RayCluster:
             _forget_ray_token()
             stack.callback(_forget_ray_token)
             stack.callback(self._kill_all)
-            head = self._start(
-                num_cpus=0, gcs_server_port=self._port, include_dashboard=False, no_monitor=True
-            )
+            head = self._start(gcs_server_port=self._port, **RAY_HEAD)
             assert head.stdout.readline()
             ray.init(log_to_driver=False, logging_level="WARNING")
             stack.callback(ray.shutdown)
@@ -250,20 +272,9 @@ class RayCluster:
         return started
 
     def _start(self, **options):
-        defaults = {
-            "node_ip_address": f"127.0.0.{len(self.nodes) + 1}",
-            "temp_dir": self._folder,
-            "raylet_socket_name": f"{self._folder}/raylet-{len(self.nodes)}",
-            "plasma_store_socket_name": f"{self._folder}/plasma-{len(self.nodes)}",
-            "object_store_memory": self._object_store_bytes,
-            "num_gpus": 0,
-            "include_log_monitor": False,
-            "dashboard_agent_listen_port": None,
-            **dict.fromkeys(["min_worker_port", "max_worker_port", "node_manager_port"], 0),
-        }
-        env = {"RAY_health_check_period_ms": 500, "RAY_memory_monitor_refresh_ms": 0}
+        defaults = ray_node_options(f"127.0.0.{len(self.nodes) + 1}", self._folder, self._object_store_bytes)
         self.nodes.append(
-            start_script(_RAY_NODE, json.dumps(defaults | options), env=env, prefix=NEW_MACHINE)
+            start_script(_RAY_NODE, json.dumps(defaults | options), env=RAY_SETTINGS, prefix=NEW_MACHINE)
         )
         return self.nodes[-1]
 

@@ -9,20 +9,12 @@ import subprocess
 import tempfile
 
 from tests import namespaces
-from tests.remote.machines import Machine
+from tests.remote.machines import RAY_HEAD, RAY_SETTINGS, START_RAY_NODE, Machine, ray_node_options
 from tests.services import offline_env
 
 _AS_ROOT = [] if os.geteuid() == 0 else ["--map-root-user"]
 _QUEUE = "20ms"
 _RAY_PORT = 6379
-
-_RAY_NODE = """
-    from ray._private.node import Node
-    from ray._private.parameter import RayParams
-
-    is_head = "gcs_address" not in options
-    node = Node(RayParams(**options), head=is_head, shutdown_at_exit=False, spawn_reaper=False)
-"""
 
 
 class Host(Machine):
@@ -94,25 +86,14 @@ class Network:
         address = f"{head.address}:{_RAY_PORT}"
 
         def options(host, **own):
-            return own | {
-                "node_ip_address": host.address,
-                "temp_dir": self._folder,
-                "raylet_socket_name": f"{self._folder}/raylet-{host.link}",
-                "plasma_store_socket_name": f"{self._folder}/plasma-{host.link}",
-                "object_store_memory": object_store_bytes,
-                "num_gpus": 0,
-                "include_log_monitor": False,
-                "dashboard_agent_listen_port": None,
-                **dict.fromkeys(["min_worker_port", "max_worker_port", "node_manager_port"], 0),
-            }
+            return ray_node_options(host.address, self._folder, object_store_bytes) | own
 
         for host in (head, *nodes):
-            host("os.environ.update(RAY_health_check_period_ms='500', RAY_memory_monitor_refresh_ms='0')")
-        own = {"num_cpus": 0, "gcs_server_port": _RAY_PORT, "include_dashboard": False, "no_monitor": True}
-        head(_RAY_NODE, options=options(head, **own))
+            host("os.environ.update(settings)", settings=RAY_SETTINGS)
+        head(START_RAY_NODE, options=options(head, gcs_server_port=_RAY_PORT, **RAY_HEAD))
         for first in range(0, len(nodes), 4):  # more at once would miss Ray's deadlines on a small machine
             for node in nodes[first : first + 4]:
-                node.start(_RAY_NODE, options=options(node, num_cpus=1, gcs_address=address))
+                node.start(START_RAY_NODE, options=options(node, num_cpus=1, gcs_address=address))
             for node in nodes[first : first + 4]:
                 node.result()
         head(

@@ -111,7 +111,7 @@ def test_data_reaches_each_node_once_and_the_run_leaves_nothing_behind(run, cabl
     assert column(results, "last") == [MIB] * 12
     assert len({*column(results, "node"), os.readlink("/proc/self/ns/pid")}) == 3
     assert results[5].checkpoint.tolist() == list(range(1, 10))
-    assert 16 * MIB < cable.carried < 17 * MIB
+    assert cable.carried // MIB in (8, 16)  # one node may pass it on to the other
     assert origins.decode(pyobjstore.put(1).token).source is None
     eventually(lambda: pyobjstore.stats().objects <= before)
 
