@@ -7,7 +7,15 @@ import pytest
 from pyobjstore import trials
 from tests.trials.ray_engine import ray_cluster, ray_engine  # noqa: F401
 
-ENGINES = ["local", pytest.param("ray", marks=[pytest.mark.ray, pytest.mark.integration])]
+_RAY = [pytest.mark.ray, pytest.mark.integration]
+ENGINES = ["local", pytest.param("ray", marks=_RAY)]
+
+
+def cases(names, everywhere, only_here):
+    """Parametrizes a test that uses `run`. Only some cases go to Ray, where each takes a second to start."""
+    rows = [("local", *row) for row in everywhere + only_here]
+    rows += [pytest.param("ray", *row, marks=_RAY) for row in everywhere]
+    return pytest.mark.parametrize(f"engine, {names}", rows, indirect=["engine"])
 
 
 @pytest.fixture(params=ENGINES)

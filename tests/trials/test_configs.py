@@ -29,14 +29,14 @@ def test_a_large_value_in_many_configs_is_stored_and_saved_once(run, directory):
     assert np.array_equal(trials.load(directory)[5].config["nested"]["data"], big)
 
 
-def test_a_config_is_captured_as_it_was_when_it_was_yielded(run):
+def test_a_config_is_captured_as_it_was_when_it_was_yielded(run_here):
     def configs():
         config = {"data": np.empty(1 << 16), "options": {}}
         for i in range(4):
             config["data"][:] = config["options"]["i"] = i
             yield config
 
-    results = run(lambda config: {"seen": [config["data"][-1], config["options"]["i"]]}, configs())
+    results = run_here(lambda config: {"seen": [config["data"][-1], config["options"]["i"]]}, configs())
     assert column(results, "seen") == [[i, i] for i in range(4)]
     assert [(t.config["data"][0], t.config["options"]["i"]) for t in results] == [(i, i) for i in range(4)]
 
@@ -50,12 +50,12 @@ def test_configs_are_consumed_only_as_workers_become_free(run, tmp_path):
     assert [trial.config["finished"] for trial in results] == list(range(6))
 
 
-def test_scikit_learns_grid_and_sampler_work_as_configs(run, tmp_path):
+def test_scikit_learns_grid_and_sampler_work_as_configs(run_here, tmp_path):
     from sklearn.model_selection import ParameterGrid, ParameterSampler
 
     grid = ParameterGrid({"layers": [(8,), (8, 8)], "rate": np.array([0.1, 0.2])})
     sampler = ParameterSampler({"n": np.arange(100)}, 3, random_state=0)
-    results = run(lambda config: {"text": repr(config)}, itertools.chain(grid, sampler))
+    results = run_here(lambda config: {"text": repr(config)}, itertools.chain(grid, sampler))
     assert column(results, "text") == [repr(config) for config in [*grid, *sampler]]
     assert [trial.config for trial in trials.load(results.directory)] == [*grid, *sampler]
 

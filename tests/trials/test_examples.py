@@ -19,8 +19,9 @@ def run_example(name, tmp_path, *args):
     return output, float(re.search(r"Best trial: \d+, accuracy ([\d.]+)", output)[1])
 
 
-def test_the_tuning_example_finds_a_model_that_learns(engine, tmp_path):
-    output, accuracy = run_example("tune.py", tmp_path, "--engine", engine, "--rows", 100_000, "--trials", 4)
+def test_the_tuning_example_finds_a_model_that_learns(tmp_path):
+    """tests/remote/test_ray.py runs it on Ray."""
+    output, accuracy = run_example("tune.py", tmp_path, "--rows", 100_000, "--trials", 4)
     assert accuracy > 0.7 and "loaded here" in output
 
 

@@ -28,8 +28,8 @@ def test_a_retry_continues_from_the_last_checkpoint(run, how):
     assert trial.checkpoint["weights"][-1] == 4
 
 
-def test_a_class_is_restored_from_its_last_periodic_checkpoint(run):
-    (trial,) = run(Counter, [{"fail_at": 4}], stop={"count": 5}, checkpoint_every=2, max_failures=1)
+def test_a_class_is_restored_from_its_last_periodic_checkpoint(run_here):
+    (trial,) = run_here(Counter, [{"fail_at": 4}], stop={"count": 5}, checkpoint_every=2, max_failures=1)
     assert [report["count"] for report in trial.history] == [1, 2, 3, 3, 4, 5]
     assert [(record.attempt, record.step) for record in trial.records[2:4]] == [(1, 3), (2, 3)]
 
@@ -66,9 +66,9 @@ def test_a_failure_ends_only_its_own_trial_and_keeps_its_first_error(run, direct
     assert "trial 1: KeyError: 'attempt 1'" in caplog.text and "trial 2: SystemExit: 3" in caplog.text
 
 
-def test_raise_on_failure_raises_once_every_trial_has_run(run):
+def test_raise_on_failure_raises_once_every_trial_has_run(run_here):
     with pytest.raises(trials.TrialError, match="ZeroDivisionError") as raised:
-        run(lambda config: 1 / config["i"], numbered(3), raise_on_failure=True)
+        run_here(lambda config: 1 / config["i"], numbered(3), raise_on_failure=True)
     assert statuses(raised.value.results) == ["failed", "done", "done"]
 
 
@@ -79,8 +79,8 @@ def test_a_group_of_exceptions_is_summarised_by_its_own_line(run_here):
     assert "two loaders" in run_here(train, [{}])[0].error_summary
 
 
-def test_a_checkpoint_that_cannot_be_pickled_fails_its_trial_with_the_cause(run):
-    (trial,) = run(lambda config: trials.report({}, checkpoint=(x for x in ())), [{}])
+def test_a_checkpoint_that_cannot_be_pickled_fails_its_trial_with_the_cause(run_here):
+    (trial,) = run_here(lambda config: trials.report({}, checkpoint=(x for x in ())), [{}])
     assert trial.status == "failed" and "SerializationError" in trial.error
 
 

@@ -11,6 +11,7 @@ import pytest
 import pyobjstore
 from pyobjstore import trials
 from tests.support import run_script
+from tests.trials.conftest import cases
 from tests.trials.helpers import die
 
 MINIMISE = {"metric": "loss", "mode": "min"}
@@ -94,7 +95,7 @@ def test_a_best_checkpoint_that_the_disk_refuses_is_still_among_the_results(run_
     assert "only in memory" in results.warnings[-1]
 
 
-@pytest.mark.parametrize("form", [Path, str, lambda folder: {"epoch": 1, "path": Path(folder)}])
+@cases("form", [(Path,)], [(str,), (lambda folder: {"epoch": 1, "path": Path(folder)},)])
 def test_a_path_that_is_gone_when_its_trial_ends_is_pointed_out(run, tmp_path, form):
     def report_a_path(config):
         with tempfile.TemporaryDirectory() as folder:

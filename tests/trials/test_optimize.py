@@ -47,7 +47,14 @@ def contents(study):
     ]
 
 
-@pytest.mark.parametrize("is_sql", [False, True])
+@pytest.mark.parametrize(
+    ("run_anywhere", "is_sql"),
+    [
+        *((engine, is_sql) for engine in ("local", "inline") for is_sql in (False, True)),
+        pytest.param("ray", False, marks=pytest.mark.ray),
+    ],
+    indirect=["run_anywhere"],
+)
 def test_an_objective_gives_the_same_study_as_under_optuna(run_anywhere, tmp_path, directory, is_sql):
     theirs, ours = seeded(), seeded(storage=f"sqlite:///{tmp_path}/study.db" if is_sql else None)
     theirs.optimize(make_objective(), 8)

@@ -21,21 +21,21 @@ def states(study):
     return [trial.state.name for trial in study.trials]
 
 
-def test_a_study_is_asked_and_told_exactly_as_by_its_own_loop(run, optuna):
+def test_a_study_is_asked_and_told_exactly_as_by_its_own_loop(run_here, optuna):
     def new_study():
         return optuna.create_study(sampler=optuna.samplers.TPESampler(seed=1, n_startup_trials=3))
 
     study, reference = new_study(), new_study()
     space = {"x": optuna.distributions.FloatDistribution(-5, 5), "centre": 2}
     search = trials.OptunaSearch(study, space, 10)
-    results = run(lambda c: {"loss": (c["x"] - c["centre"]) ** 2}, search, max_concurrent=1, **MINIMISE)
+    results = run_here(lambda c: {"loss": (c["x"] - c["centre"]) ** 2}, search, max_concurrent=1, **MINIMISE)
     reference.optimize(lambda trial: (trial.suggest_float("x", -5, 5) - 2) ** 2, n_trials=10)
     assert [trial.config["x"] for trial in results] == [trial.params["x"] for trial in reference.trials]
     assert study.best_value == reference.best_value == results.best().metrics["loss"]
 
 
 @pytest.mark.filterwarnings("ignore:BruteForceSampler is experimental")
-def test_a_space_function_may_branch_and_bad_trials_are_told_as_failures(run, optuna):
+def test_a_space_function_may_branch_and_bad_trials_are_told_as_failures(run_here, optuna):
     def space(trial):
         if trial.suggest_categorical("kind", ["fine", "nan", "raises", "silent"]) == "fine":
             trial.suggest_int("depth", 1, 1)
@@ -46,7 +46,7 @@ def test_a_space_function_may_branch_and_bad_trials_are_told_as_failures(run, op
         ]
 
     study = optuna.create_study(sampler=optuna.samplers.BruteForceSampler(seed=0))
-    results = run(train, trials.OptunaSearch(study, space, 50), max_concurrent=1, **MINIMISE)
+    results = run_here(train, trials.OptunaSearch(study, space, 50), max_concurrent=1, **MINIMISE)
     assert len(results) == 4, "an exhausted sampler ends the search"
     told = {trial.params["kind"]: trial.state.name for trial in study.trials}
     assert told == {"fine": "COMPLETE", "nan": "FAIL", "raises": "FAIL", "silent": "FAIL"}
@@ -71,11 +71,11 @@ def test_the_studys_pruner_stops_bad_trials(run, optuna):
 
 @pytest.mark.parametrize(("mode", "sign"), [("min", 1), ("max", -1)])
 @pytest.mark.parametrize("kind", ["MedianPruner", "SuccessiveHalvingPruner"])
-def test_plain_configs_are_pruned_and_nan_counts_as_the_worst(run, optuna, kind, mode, sign):
+def test_plain_configs_are_pruned_and_nan_counts_as_the_worst(run_here, optuna, kind, mode, sign):
     settings = {"n_startup_trials": 1} if kind == "MedianPruner" else {"min_resource": 1}
     configs = [{"level": level} for level in (2 * sign, math.nan, "missing", 9 * sign, sign)]
     pruner = getattr(optuna.pruners, kind)(**settings)
-    results = run(flat, configs, pruner=pruner, metric="loss", mode=mode, max_concurrent=1)
+    results = run_here(flat, configs, pruner=pruner, metric="loss", mode=mode, max_concurrent=1)
     assert statuses(results) == ["done", "pruned", "done", "pruned", "done"]
 
 
@@ -169,7 +169,7 @@ def test_a_trial_that_the_study_has_pruned_stays_pruned_if_its_end_was_not_recor
     assert states(study) == ["PRUNED"]
 
 
-def test_reports_without_the_metric_are_no_steps_for_the_pruner(run, optuna):
+def test_reports_without_the_metric_are_no_steps_for_the_pruner(run_here, optuna):
     def train(config):
         for epoch in range(1, 5):
             for _ in range(config["x"] % 3):
@@ -180,7 +180,7 @@ def test_reports_without_the_metric_are_no_steps_for_the_pruner(run, optuna):
     study = optuna.create_study(pruner=optuna.pruners.MedianPruner(n_startup_trials=1))
     values = iter([2, 4, 1])
     search = trials.OptunaSearch(study, lambda _: {"x": next(values)}, n=3)
-    results = run(train, search, metric="loss", mode="min", max_concurrent=1)
+    results = run_here(train, search, metric="loss", mode="min", max_concurrent=1)
     assert [trial.status for trial in results] == ["done", "pruned", "done"] and results.best().number == 2
     assert study.trials[0].intermediate_values == {0: 2, 1: 1, 2: 2 / 3, 3: 0.5}
     assert study.best_value == 0.25

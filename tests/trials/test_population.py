@@ -12,6 +12,7 @@ import pytest
 import pyobjstore
 from pyobjstore import trials
 from tests.support import start_script
+from tests.trials.conftest import cases
 from tests.trials.helpers import column, die, echo, statuses
 
 MAXIMISE = {"metric": "height", "mode": "max"}
@@ -63,8 +64,7 @@ def check_the_climb(results):
     assert [trial.checkpoint["height"] for trial in results] == [64, 84, 18, 24]
 
 
-@pytest.mark.parametrize("workers", [1, 2, 4])
-@pytest.mark.parametrize("trainable", [climb, Climber])
+@cases("trainable, workers", [(climb, 4), (Climber, 1)], [(climb, 1), (climb, 2), (Climber, 2), (Climber, 4)])
 def test_the_worst_continue_from_the_best_however_many_run_at_once(run, directory, trainable, workers):
     options = {"stop": {"step": 6}, "checkpoint_every": 0} if trainable is Climber else {}
     results = run(
@@ -94,8 +94,8 @@ def test_members_that_crash_are_retried_and_the_outcome_is_the_same(run):
     check_the_climb(run(climb, population(), params={"after_report": crash_once}, max_failures=1, **MAXIMISE))
 
 
-def test_a_nan_member_is_replaced_and_a_failed_one_holds_nobody_up(run):
-    results = run(climb, population([math.nan, "fails", 1, 2], interval=3), **MAXIMISE)
+def test_a_nan_member_is_replaced_and_a_failed_one_holds_nobody_up(run_here):
+    results = run_here(climb, population([math.nan, "fails", 1, 2], interval=3), **MAXIMISE)
     assert statuses(results) == ["done", "failed", "done", "done"]
     assert results[0].donors == [(3, 3)] and results[0].metrics["height"] == 42
 

@@ -20,8 +20,8 @@ SCRIPT = """
 """
 
 
-def test_piped_progress_is_plain_lines(run, directory, capsys):
-    run(lambda c: {"loss": c["i"]}, [{"i": 1, "text": "\x1b[2J\n"}, {"i": 0}], metric="loss", mode="min")
+def test_piped_progress_is_plain_lines(run_here, directory, capsys):
+    run_here(lambda c: {"loss": c["i"]}, [{"i": 1, "text": "\x1b[2J\n"}, {"i": 0}], metric="loss", mode="min")
     output, errors = capsys.readouterr()
     assert not output and "\x1b" not in errors
     assert "trial 1 done {i: 0} -> {loss: 0}\n" in errors
@@ -71,8 +71,8 @@ def test_a_closed_pipe_does_not_end_the_run(directory):
     assert trials.load(directory)[0].status == "done"
 
 
-def test_a_stop_key_or_metric_that_no_trial_reports_is_pointed_out(run, caplog):
-    results = run(echo, numbered(2), stop={"epoch": 1, "i": 5}, metric="los", mode="min")
+def test_a_stop_key_or_metric_that_no_trial_reports_is_pointed_out(run_here, caplog):
+    results = run_here(echo, numbered(2), stop={"epoch": 1, "i": 5}, metric="los", mode="min")
     assert results.warnings == [
         "No trial has reported a number for the stop key 'epoch'. They reported 'i'.",
         "No trial has reported a number for the metric 'los'. They reported 'i'.",

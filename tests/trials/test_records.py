@@ -21,13 +21,13 @@ def read_csv(path):
         return list(csv.DictReader(file))
 
 
-def test_late_nested_and_numpy_metrics_are_all_kept(run, directory):
+def test_late_nested_and_numpy_metrics_are_all_kept(run_here, directory):
     def train(config):
         trials.report({"loss": np.float32(0.5), "n": np.int64(2**40), "ok": np.bool_(True)})
         trials.report({"loss": math.nan, "val": {"top": {1: np.array(0.25)}, "each": np.arange(2)}})
         trials.report({"status": "mine", "price": decimal.Decimal("1.5"), "odd": b"\xff", "none": None})
 
-    (trial,) = run(train, [{"rate": 0.1}])
+    (trial,) = run_here(train, [{"rate": 0.1}])
     expected = [
         {"loss": 0.5, "n": 2**40, "ok": True},
         {"loss": math.nan, "val": {"top": {"1": 0.25}, "each": [0, 1]}},
@@ -183,12 +183,12 @@ def test_what_is_no_experiment_or_a_newer_or_damaged_one_gets_a_clear_error(run_
 
 
 @pytest.mark.parametrize(("keep", "kept"), [(1, [6]), (2, [5, 6]), (None, [1, 2, 3, 4, 5, 6])])
-def test_only_the_latest_checkpoints_stay_on_disk(run, keep, kept):
+def test_only_the_latest_checkpoints_stay_on_disk(run_here, keep, kept):
     def train(config):
         for step in steps(6):
             trials.report({}, checkpoint={"step": step})
 
-    (trial,) = run(train, [{}], keep_checkpoints=keep)
+    (trial,) = run_here(train, [{}], keep_checkpoints=keep)
     names = sorted(path.name for path in trial.directory.glob("checkpoint*"))
     assert names == [f"checkpoint-{step:06d}-step-{step}.pos" for step in kept]
 

@@ -13,24 +13,25 @@ import pytest
 import pyobjstore
 from pyobjstore import trials
 from tests.support import run_script
+from tests.trials.conftest import cases
 from tests.trials.helpers import Counter, column, echo, numbered, process_identity, statuses, steps
 
 MINIMISE = {"metric": "loss", "mode": "min"}
 
 
-def test_a_report_without_the_metric_is_not_the_result(run_anywhere, directory):
+def test_a_report_without_the_metric_is_not_the_result(run_here, directory):
     def train(config):
         trials.report({"loss": 3 - config["i"], "accuracy": 1})
         trials.report({"loss": 2 - config["i"]})
         trials.report({"accuracy": -config["i"]})
         return {"runtime": 1}
 
-    for results in run_anywhere(train, numbered(2), **MINIMISE), trials.load(directory):
+    for results in run_here(train, numbered(2), **MINIMISE), trials.load(directory):
         assert results.best().metrics == {"loss": 1} and results[1].history[-1] == {"runtime": 1}
         assert results.best(metric="accuracy", mode="max").number == 0
 
 
-@pytest.mark.parametrize("is_generator", [False, True])
+@cases("is_generator", [(False,)], [(True,)])
 def test_a_trial_that_was_unwound_leaves_nothing_to_the_next(run, tmp_path, is_generator):
     def reports(config):
         found = hasattr(sys, "open_run")
@@ -136,10 +137,10 @@ def test_callbacks_hear_of_every_report_and_end_and_cannot_end_the_run(run_anywh
 
 
 @pytest.mark.integration
-def test_tensorboard_gets_every_number_of_every_report(run):
+def test_tensorboard_gets_every_number_of_every_report(run_here):
     events = pytest.importorskip("tensorboardX.proto.event_pb2")
     reports = [{"loss": 0.5, "val": {"loss": 2}, "note": "text"}, {"loss": 0.25}]
-    (trial,) = run(lambda config: (report for report in reports), [{}], tensorboard=True)
+    (trial,) = run_here(lambda config: (report for report in reports), [{}], tensorboard=True)
     (path,) = trial.directory.glob("events.out.tfevents.*")
     data, found = path.read_bytes(), []
     while data:  # a length, its checksum, an event and its checksum

@@ -165,9 +165,9 @@ def test_a_forked_child_that_outlives_a_killed_driver_does_not_keep_the_experime
         assert statuses(run_here(echo, [{}], resume=True)) == ["done"]
 
 
-def test_with_nothing_to_resume_it_starts_afresh_and_a_finished_run_is_not_repeated(run):
-    first = run(lambda config: {"at": time.time() + 1 / config["i"]}, numbered(3), resume=True)
-    again = run(echo, numbered(4), resume=True)
+def test_with_nothing_to_resume_it_starts_afresh_and_a_finished_run_is_not_repeated(run_here):
+    first = run_here(lambda config: {"at": time.time() + 1 / config["i"]}, numbered(3), resume=True)
+    again = run_here(echo, numbered(4), resume=True)
     assert statuses(again) == ["failed", "done", "done", "done"]
     assert [trial.metrics for trial in again] == [trial.metrics for trial in first] + [{"i": 3}]
 

@@ -28,11 +28,11 @@ def test_a_function_reports_and_its_return_value_is_the_last_report(run):
     assert best.checkpoint["weights"].tolist() == [1, 1, 1]
 
 
-def test_a_function_may_return_a_number_or_yield_its_reports(run):
+def test_a_function_may_return_a_number_or_yield_its_reports(run_here):
     def train(config):
         return [np.float32(0.5), ({"loss": step} for step in range(9)), None, "a model"][config["i"]]
 
-    results = run(train, numbered(4), metric="loss", mode="min", stop={"loss": 1})
+    results = run_here(train, numbered(4), metric="loss", mode="min", stop={"loss": 1})
     assert [trial.history for trial in results] == [[{"loss": 0.5}], [{"loss": 0}, {"loss": 1}], [], []]
     assert statuses(results) == ["done", "done", "done", "failed"]
     assert "checkpoint=model" in results[3].error
@@ -124,8 +124,8 @@ def test_a_stop_condition_ends_a_trial_at_that_very_report(run, tmp_path):
     assert (tmp_path / "cleaned up").exists()
 
 
-def test_a_class_is_stepped_until_it_stops_and_saved_at_its_end(run):
-    results = run(
+def test_a_class_is_stepped_until_it_stops_and_saved_at_its_end(run_here):
+    results = run_here(
         Counter, [{}, {"done_at": 13}], params={"start": 10}, stop={"count": 15}, checkpoint_every=4
     )
     assert [[report["count"] for report in trial.history] for trial in results] == [
@@ -135,7 +135,7 @@ def test_a_class_is_stepped_until_it_stops_and_saved_at_its_end(run):
     assert [trial.checkpoint for trial in results] == [{"count": 15}, {"count": 13}]
 
 
-def test_a_class_may_end_by_stop_iteration_and_is_cleaned_up(run, tmp_path):
+def test_a_class_may_end_by_stop_iteration_and_is_cleaned_up(run_here, tmp_path):
     class Finite(Counter):
         def step(self):
             if self.count == 2:
@@ -145,7 +145,7 @@ def test_a_class_may_end_by_stop_iteration_and_is_cleaned_up(run, tmp_path):
         def cleanup(self):
             (tmp_path / "cleaned up").touch()
 
-    (trial,) = run(Finite, [{}], checkpoint_every=0)
+    (trial,) = run_here(Finite, [{}], checkpoint_every=0)
     assert (trial.status, trial.checkpoint, len(trial.history)) == ("done", {"count": 2}, 2)
     assert (tmp_path / "cleaned up").exists()
 
@@ -187,8 +187,8 @@ def test_threads_of_a_trial_may_report_at_once(run):
     assert [report["step"] for report in trial.history if report["name"] == "a"] == list(range(20))
 
 
-def test_no_configs_give_empty_results(run):
-    results = run(echo, [])
+def test_no_configs_give_empty_results(run_here):
+    results = run_here(echo, [])
     assert (len(results), results.to_arrow().num_rows) == (0, 0)
 
 

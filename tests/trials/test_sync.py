@@ -68,9 +68,9 @@ def test_a_trial_that_fails_is_restored_and_fails_again_keeps_appending(run, dir
     assert contents(tmp_path / "copy") == contents(directory)
 
 
-def test_a_failing_sync_is_reported_and_never_ends_the_run_or_hides_an_error(run, tmp_path):
+def test_a_failing_sync_is_reported_and_never_ends_the_run_or_hides_an_error(run_here, tmp_path):
     (tmp_path / "file").touch()
-    results = run(lambda config: 1 / config["i"], numbered(2), sync_to=tmp_path / "file" / "copy")
+    results = run_here(lambda config: 1 / config["i"], numbered(2), sync_to=tmp_path / "file" / "copy")
     assert statuses(results) == ["failed", "done"] and "ZeroDivisionError" in results[0].error
     assert "Cannot sync" in results.warnings[0] and "incomplete" in results.warnings[-1]
 
