@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import importlib
 import importlib.util
+import os
 from typing import Any
 
 from pyobjstore.trials._files import Files, temporary_folder, temporary_scope
@@ -28,15 +29,21 @@ class ReportCallback(_Callback):  # type: ignore[misc]
     """Reports what was logged, with `epoch` and `step`, after each epoch or each validation within one.
 
     With `checkpoint`, each report has Files that hold "checkpoint.ckpt", and `fit` resumes from the trial's
-    last. When the trial is to stop, `fit` returns. Outside a trial this does nothing.
+    last. When the trial is to stop, `fit` returns. A ModelCheckpoint that has no `dirpath` gets a subfolder
+    for the trial. Outside a trial this does nothing.
     """
 
     def __init__(self, *, checkpoint: bool = True) -> None:
         self.checkpoint = checkpoint
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
-        if stage != "fit" or current() is None:
+        if stage != "fit" or (trial := current()) is None:
             return
+        # Trials that run at once can choose the same folder and file, and then load each other's weights.
+        for saver in trainer.checkpoint_callbacks:
+            if getattr(saver, "dirpath", "") is None:
+                saver.setup(trainer, pl_module, stage)  # which chooses its folder
+                saver.dirpath = os.path.join(saver.dirpath, f"trial-{trial.number}")
         # It joins only now, because Trainer(enable_checkpointing=False) would refuse it.
         trainer.callbacks = [other for other in trainer.callbacks if not isinstance(other, _Reporter)]
         trainer.callbacks.append(_Reporter(self.checkpoint))

@@ -40,7 +40,7 @@ def fit(config):
 
     fails_at = config.pop("fails_at", None)
     quiet = {"logger": False, "enable_progress_bar": False, "enable_checkpointing": False}
-    trainer = lightning.Trainer(accelerator="cpu", callbacks=[ReportCallback()], **quiet, **config)
+    trainer = lightning.Trainer(accelerator="cpu", callbacks=[ReportCallback()], **quiet | config)
     batches = torch.utils.data.DataLoader(torch.ones(4, 1))
     trainer.fit(Module(), batches, batches)
     (trials.current().directory / "fit returned").touch()
@@ -50,11 +50,16 @@ def column(trial, key):
     return [report.get(key) for report in trial.history]
 
 
-def test_lightning_reports_fresh_metrics_stops_and_resumes(run_here):
+def test_lightning_reports_fresh_metrics_stops_and_resumes(run_here, tmp_path):
     pytest.importorskip("lightning")
     configs = [
         {"max_epochs": 3, "check_val_every_n_epoch": 2, "package": "pytorch_lightning"},
-        {"max_epochs": 2, "val_check_interval": 2},
+        {
+            "max_epochs": 2,
+            "val_check_interval": 2,
+            "enable_checkpointing": True,
+            "default_root_dir": tmp_path,
+        },
         {"max_epochs": 3, "fails_at": 9},
         {"max_epochs": 9},
         {"max_epochs": 9, "min_epochs": 9},
@@ -67,6 +72,7 @@ def test_lightning_reports_fresh_metrics_stops_and_resumes(run_here):
     assert column(retried, "step") == [4, 8, 12]
     assert column(stopped, "epoch") == column(overruled, "epoch") == [1, 2, 3, 4]
     assert (stopped.directory / "fit returned").exists()
+    assert [path.parent.name for path in tmp_path.glob("checkpoints/**/*.ckpt")] == ["trial-1"]
 
 
 def test_transformers_reports_stops_and_resumes_and_leaves_only_the_folders_that_were_asked_for(
