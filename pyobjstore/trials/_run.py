@@ -131,6 +131,7 @@ def run(
     cpus = min(ranks, declared.get("cpu", cpu_count() * UNIT) // UNIT) if engine == "local" else ranks
     request = parse_request(resources, max(1, cpus))
     reuse = "gpu" not in request if reuse_workers is None else bool(reuse_workers)
+    reuse |= ranks > 1  # such a worker only starts the ranks, which are new processes each time
     folder = new_directory(getattr(trainable, "__name__", "")) if directory is None else absolute(directory)
     expected = dict.fromkeys(bounds, "stop key")
     if metric is not None and not isinstance(configs, Objectives):  # an objective gives it only at its end

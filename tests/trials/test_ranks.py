@@ -9,7 +9,7 @@ import pytest
 import pyobjstore
 from pyobjstore import trials
 from tests.support import run_script
-from tests.trials.helpers import Counter, die, meet, numbered, statuses, steps
+from tests.trials.helpers import Counter, column, die, meet, numbered, statuses, steps
 
 SMALL = {"ranks": 2, "resources": {"cpu": 0.5}}
 
@@ -133,3 +133,11 @@ def test_a_stop_that_waits_behind_a_busy_driver_is_no_failure(run_here):
 
     (trial,) = run_here(train, [{}], stop={"step": 700}, on_report=lambda *_: time.sleep(0.001), **SMALL)
     assert (trial.status, trial.error, len(trial.history)) == ("done", None, 701)
+
+
+def test_ranks_are_new_processes_but_what_starts_them_is_kept(run_here):
+    def train(config):
+        return {"rank": os.getpid(), "launcher": os.getppid()}
+
+    results = run_here(train, numbered(2), reuse_workers=False, max_concurrent=1, **SMALL)
+    assert [len(set(column(results, key))) for key in ("rank", "launcher")] == [2, 1]
