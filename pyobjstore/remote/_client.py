@@ -1,9 +1,10 @@
-"""Connections, and the short calls to an origin. Each ends within PYOBJSTORE_TIMEOUT seconds."""
+"""Connections, and the short calls to an origin. Each waits PYOBJSTORE_TIMEOUT seconds at most."""
 
 from __future__ import annotations
 
 import contextlib
 import os
+import time
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -18,6 +19,7 @@ from pyobjstore.remote import _wire
 from pyobjstore.remote._wire import Description
 
 _DEFAULT_TIMEOUT = 10.0
+_LATE_SECONDS = 0.1
 _CLIENTS_MAX = 128
 _CHANNEL_OPTIONS = [
     # A proxy from the environment is for the way out of a cluster, and must not see grants.
@@ -50,22 +52,28 @@ def claim_grpc() -> None:
 def ask(action: str, *tokens: origins.Token) -> list[Description]:
     """The tokens all name one server."""
     request = "\n".join(map(origins.encode, tokens)).encode()
-    return [Description(*fields) for fields in _act(action, tokens[0], request, None)]
+    return [Description(*fields) for fields in _act(action, tokens[0], request, timeout())]
 
 
 def call(action: str, token: origins.Token, argument: Any, seconds: float | None = None) -> Any:
-    return _act(action, token, origins.encode(token).encode() + b"\n" + _wire.pack(argument), seconds)
+    request = origins.encode(token).encode() + b"\n" + _wire.pack(argument)
+    return _act(action, token, request, seconds or timeout())
 
 
-def _act(action: str, token: origins.Token, request: bytes, seconds: float | None) -> Any:
+def _act(action: str, token: origins.Token, request: bytes, seconds: float, retries: int = 2) -> Any:
     assert token.source is not None
-    options = flight.FlightCallOptions(timeout=seconds or timeout())
+    options, deadline = flight.FlightCallOptions(timeout=seconds), time.monotonic() + seconds
     try:
         with connected(token.source.host, token.source.port, token.source.tls) as client:
             replies = client.do_action(flight.Action(action, request), options)
             return _wire.unpack(b"".join(reply.body for reply in replies))
     except TransferError as error:
-        raise failure(token, error) from None
+        # A timeout that is noticed late is no fault of the server: this process was stopped, or another
+        # thread kept the GIL, while the answer waited.
+        is_late = time.monotonic() > deadline + _LATE_SECONDS
+        if not (retries and is_late and isinstance(error.__cause__, flight.FlightTimedOutError)):
+            raise failure(token, error) from None
+    return _act(action, token, request, seconds, retries - 1)
 
 
 @contextlib.contextmanager

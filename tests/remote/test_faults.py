@@ -66,13 +66,14 @@ def test_ctrl_c_ends_a_stalled_transfer_and_close_does_not_wait_for_it(origin, f
     assert origin.process.wait(15) == 0  # gRPC alone would wait 20 s
 
 
-def test_a_thread_that_keeps_the_gil_for_longer_than_the_timeout_fails_no_transfer(origin, far, cable):
+@pytest.mark.parametrize("stalled_at", [0, MIB], ids=["in a request", "in a transfer"])
+def test_a_thread_that_keeps_the_gil_past_the_timeout_fails_no_fetch(origin, far, cable, stalled_at):
     far("ref = receive(m); ref.exists()", m=origin("send(put(data(8 << 20)))"))
     far("import ctypes, threading; os.environ['PYOBJSTORE_TIMEOUT'] = '1'")
-    cable.fail("stall", after=MIB)
+    cable.fail("stall", after=stalled_at)
     far("fetch = threading.Thread(target=ref.get); fetch.start()")
     assert cable.reached.wait(30)
-    far("ctypes.PyDLL(None).usleep(1_100_000); time.sleep(0.11)")
+    far("ctypes.PyDLL(None).usleep(1_200_000); time.sleep(0.11)")
     cable.resume()
     assert far("fetch.join(); not ref.is_remote")
 
