@@ -64,7 +64,8 @@ def tcp_server(host: str, port: int) -> int:
 def _server(address: str, find: Callable[[], list[str]]) -> int:
     if address in _servers:
         inode, path = _servers[address]
-        if not inode or _opened_at(path) == ("socket", inode):  # or a new server has taken the address
+        # If that socket has gone, a new server may have taken the address.
+        if not inode or _opened_at(path) == ("socket", inode):
             return inode
     _servers[address] = 0, ""
     with contextlib.suppress(OSError):
@@ -74,6 +75,7 @@ def _server(address: str, find: Callable[[], list[str]]) -> int:
 
 
 def _in_sight(inode: int) -> tuple[int, str]:
+    """The inode and a path at which some process has it open, or 0 if /proc shows no such process."""
     for pid in filter(str.isdigit, os.listdir("/proc")):
         with contextlib.suppress(OSError):
             for descriptor in os.listdir(f"/proc/{pid}/fd"):

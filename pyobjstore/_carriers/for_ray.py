@@ -82,7 +82,7 @@ def _while_counted(ref: Ref[Any], scratch: dict[Any, Any], sender: FrameType | N
 def _load_counted(ticket: str, marker: Any) -> Ref[Any]:
     ref: Ref[Any] = Ref(tickets.without(ticket))
     if ref.is_remote:
-        weakref.finalize(ref, id, marker)  # it has no hold yet, so it keeps the marker
+        weakref.finalize(ref, id, marker)  # an unfetched Ref holds nothing, so it keeps the marker
     elif ticket not in _watched and not decode(ticket).source:  # another machine may have the marker
         _stand_in_for_maker(ticket, marker.binary())
     return ref

@@ -4,18 +4,19 @@ from __future__ import annotations
 
 import threading
 import time
+from itertools import takewhile
 from typing import Any
 
 from pyobjstore import Ref
 from pyobjstore.remote import _wire
 from pyobjstore.remote._swarm import Swarm
 
-# An answer with digests covers as much as all before it, within these bounds. So the first comes soon.
+# Each answer covers as many bytes as all before it, within these bounds, so that the first comes soon.
 _DIGESTED_BYTES_MIN, _DIGESTED_BYTES_MAX = 32 << 20, 1 << 30
 
 
 class Broadcast:
-    """It does not keep the object alive."""
+    """Who is fetching one object, and the digests of its blocks. It does not keep the object alive."""
 
     def __init__(self, nbytes: int) -> None:
         self.swarm = Swarm(nbytes)
@@ -23,7 +24,7 @@ class Broadcast:
         self._digesting = threading.Lock()
 
     def digests(self, ref: Ref[Any], first: int) -> bytes:
-        """Those of some blocks from this one on. None are computed until someone reads from a relay."""
+        """The digests of some blocks from number `first` on. Only a relay's readers ask for them."""
         block = _wire.block_bytes(ref.nbytes)
         start = first * block
         end = min(ref.nbytes, start + min(max(start, _DIGESTED_BYTES_MIN), _DIGESTED_BYTES_MAX))
@@ -48,10 +49,8 @@ class Broadcasts:
         with self._lock:
             now = time.monotonic()
             broadcast = self._by_object.pop(identity, None) or Broadcast(nbytes)
-            while (oldest := next(iter(self._by_object), None)) and self._by_object[oldest].swarm.is_over(
-                now
-            ):
-                del self._by_object[oldest]
+            for old in list(takewhile(lambda key: self._by_object[key].swarm.is_over(now), self._by_object)):
+                del self._by_object[old]
             self._by_object[identity] = broadcast
             return broadcast.swarm.check_in(news, now)
 

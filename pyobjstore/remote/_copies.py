@@ -66,7 +66,7 @@ class _NeedsChildren(Exception):
 class _Fetch:
     def __init__(self, roots: list[Token]) -> None:
         self._roots = roots
-        self._pending = roots[::-1]  # a list instead of recursion: a chain of objects can be very long
+        self._pending = roots[::-1]  # a stack instead of recursion: a chain of objects can be very long
         self._copies: dict[_Identity, Ref[Any]] = {}
         self._gone: set[_Identity] = set()
         self._descriptions: dict[_Identity, Description] = {}
@@ -98,7 +98,8 @@ class _Fetch:
         children = list(map(origins.decode, description.children))
         source = token
         if children and _is_home(children[-1]):
-            # It borrows, and this names its own bytes. By `original` a relay finds the finished copy.
+            # An object that borrows is read by the token of its own bytes, which comes last. `original`
+            # lets a relay find its finished copy.
             source = children.pop()._replace(original=(token.original or token)._replace(ticket=0))
         if missing := [child for child in children if child.identity not in self._copies]:
             # Homes are fetched last, since one may also be among the Refs.
@@ -124,7 +125,7 @@ class _Fetch:
                 self._pending += [
                     child for child in map(origins.decode, answer.children) if not _is_home(child)
                 ]
-                # Stored while other processes still wait for `token`, or they would ask for these too.
+                # Store it now: other processes are waiting for `token`, and would next ask for this one.
                 if answer.frame is not None and not answer.children and not answer.mutable:
                     with contextlib.suppress(WaitTimeoutError):
                         self._copies[other.identity] = _copy(other, self._download, timeout=0)

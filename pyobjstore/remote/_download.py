@@ -133,7 +133,7 @@ class _Stream:
         return has_ended
 
     def close(self) -> None:
-        """It adds nothing more to the arrival."""
+        """Once this returns, the thread writes nothing more to the arrival."""
         # An error's traceback leads back here. That cycle must not keep the object until the next collection.
         with self._appending:
             self._arrival = self._error = None
@@ -178,7 +178,7 @@ class _Stream:
 
 
 class _Digests:
-    """The origin's word on each block. A thread asks for them ahead, so that no block waits for its own."""
+    """The origin's digests, which check a relay's blocks. A thread asks ahead, so that no block waits."""
 
     def __init__(self, token: origins.Token) -> None:
         self.error: Exception | None = None

@@ -54,7 +54,7 @@ class Arrival:
             self._changed.notify_all()
 
     def blocks(self, offset: int) -> Iterator[Any]:
-        """Gives empty ones while it waits. It stops early if the fetch has failed, or has just finished."""
+        """The blocks from `offset` on, and empty ones while it waits. It may stop once the fetch ends."""
         size = _wire.block_bytes(self.nbytes)
         with self._changed:
             if not self._is_wanted:
@@ -75,7 +75,7 @@ class Arrival:
                 offset = end
 
     def _map(self) -> None:
-        """It takes a while for a large draft, so only a fetch that has a reader pays for it."""
+        """Mapping a large draft takes a while, so it is left until the first reader comes."""
         try:
             memory = self._draft.memory
         except Error:

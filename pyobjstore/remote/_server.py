@@ -145,7 +145,8 @@ class _Service(flight.FlightServerBase):  # type: ignore[misc]
             if found and found[-1]._is_home:  # then only its own bytes are read, under a token of their own
                 found.append(ref := ref._as_home())
             children = tuple(_signed(child, endpoint) for child in found)
-            # While they wait for its children, several processes of a machine may ask for one object.
+            # A frame with children comes along only if it is small: while those are being fetched, other
+            # processes of that machine may ask for it too.
             is_enclosed = ref.nbytes <= (min(_wire.SMALL_BYTES, room) if children else room)
             return Description(ref.nbytes, ref.mutable, children, bytes(ref.frame()) if is_enclosed else None)
         except ObjectNotFoundError:
@@ -218,7 +219,7 @@ def _local_ref(token: origins.Token, *, redeem: bool = False) -> Ref[Any]:
 
 
 def _key(token: origins.Token) -> tuple[str, int]:
-    """Unlike `identity`, it is covered by the grant."""
+    """Names the token's object. `token.identity` would not do, since the grant does not cover it."""
     return token.address.store_id, token.object_id
 
 
