@@ -249,18 +249,19 @@ def test_a_run_waits_for_nodes_and_outlives_their_loss_mid_transfer_mid_trial_an
         cable.resume()
         node = join()
         eventually((tmp_path / "hanging").exists, 90)
-        doomed = []
+        joined, doomed = [], []
 
         def lose_the_sender(message, bring_here=protocol.bring_here):
             if protocol.needs_fetch(message) and not doomed:
-                doomed.append(cluster.nodes[-1])
+                eventually(lambda: joined, 60)  # the trial can get here before join() returns
+                doomed.append(joined[0])
                 doomed[0].kill()
                 eventually(lambda: not message.checkpoint.exists())
             return bring_here(message)
 
         monkeypatch.setattr(protocol, "bring_here", lose_the_sender)
         node.kill()
-        join()
+        joined.append(join())
         eventually(lambda: doomed, 90)
         node = join()
         (trial,) = running.result(90)
