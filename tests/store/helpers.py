@@ -62,3 +62,4 @@ def ask(process, line=""):
 def kill(process: subprocess.Popen):
     with process:
         process.kill()
+        process.wait()  # first, or the child of a killed unshare could see its input end, and exit cleanly
