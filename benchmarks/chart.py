@@ -15,6 +15,7 @@ HEADLINES = {
     "First put of 1 GiB": r"store: Cold put, 1 GiB$",
     "Later puts of 1 GiB": r"store: Warm put, 1 GiB, in turns",
     "A new process reads 1 GiB": r"store: New process: get 1 GiB and read each page$",
+    "np.load and put of 1 GiB": r"borrowing: np.load and put of 1 GiB$",
     "Put, get and free 1 KiB": r"handle: Put, get and free, 1 KiB",
     "DataLoader, 38 MB batches": r"torch: DataLoader.*38 MB",
     "A stream of 1 KiB arrays": r"queue: Stream, 1 KiB",
