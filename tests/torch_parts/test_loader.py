@@ -3,6 +3,7 @@
 import multiprocessing
 import re
 import threading
+import time
 import warnings
 
 import pytest
@@ -158,12 +159,17 @@ def test_torchs_pinning_thread_gets_every_batch(monkeypatch, leftovers):
 
 
 @pytest.mark.parametrize("persistent", [False, True])
-def test_leaving_a_loop_early_leaves_nothing(persistent, leftovers):
-    loader = DataLoader(Made(samples.image, 100), 2, num_workers=2, persistent_workers=persistent)
-    before = pyobjstore.stats().objects
+@pytest.mark.parametrize("late", [0, 2], ids=["batches read ahead", "batches in the queue"])
+def test_leaving_a_loop_early_leaves_nothing(late, persistent, leftovers):
+    def image(index):
+        time.sleep(0.1 if index == late else 0)
+        return samples.image(index)
+
+    loader = DataLoader(Made(image, 100), 2, num_workers=2, persistent_workers=persistent)
+    five_batches = pyobjstore.stats().used_bytes + 5 * 2 * image(1)[0].nbytes  # the loop's, and four ahead
     for _ in range(2):
         for images, labels in loader:  # noqa: B007
-            eventually(lambda: pyobjstore.stats().objects >= before + 3 + 2 * 4)  # queues and batches
+            eventually(lambda: pyobjstore.stats().used_bytes >= five_batches)
             break
         assert labels.tolist() == [0, 1]
     if persistent:
