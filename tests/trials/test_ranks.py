@@ -1,6 +1,7 @@
 """Trials that are several processes."""
 
 import os
+import socket
 import time
 
 import numpy as np
@@ -89,6 +90,17 @@ def test_torch_distributed_finds_its_ranks_and_a_stop_in_mid_collective_is_no_fa
 
     results = run(train, [{}], stop={"step": 2}, **SMALL)
     assert statuses(results) == ["done"] and results[0].metrics == {"step": 2, "sum": 2}
+
+
+def test_the_master_port_is_kept_for_rank_0_until_it_listens(run_here):
+    def train(config):
+        address = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
+        with socket.socket() as other, pytest.raises(OSError, match="in use"):
+            other.bind(address)
+        if os.environ["RANK"] == "0":
+            socket.create_server(address).close()  # with SO_REUSEADDR, as torch's
+
+    run_here(train, [{}], raise_on_failure=True, **SMALL)
 
 
 def test_a_trial_that_runs_the_script_again_fails_with_a_pointer_to_ranks(engine, directory):

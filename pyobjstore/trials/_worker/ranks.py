@@ -39,7 +39,8 @@ class Ranks:
         if self._launcher is None:
             threads = max(1, int(os.environ.get("OMP_NUM_THREADS", 1)) // start.ranks)
             self._launcher = Launcher([self._serve.__module__], threads=threads)
-        variables = _variables(start)
+        reservation = _reserve_port()
+        variables = _variables(start, *reservation.getsockname())
         processes: list[Worker] = []
         try:
             for rank in range(start.ranks):
@@ -47,6 +48,7 @@ class Ranks:
                 processes.append(self._launcher.start(self._serve, start, rank, env=variables | own))
             return _Relay(processes, channel, start.seconds).run()
         finally:
+            reservation.close()
             deadline = time.monotonic() + _EXIT_SECONDS
             for process in processes:
                 process.close(deadline - time.monotonic())
@@ -56,18 +58,26 @@ class Ranks:
             self._launcher.close()
 
 
-def _variables(start: Start) -> dict[str, str]:
+def _reserve_port() -> socket.socket:
+    """Rank 0 listens only after its imports. Meanwhile the kernel must not give the port to another trial.
+
+    This socket never listens, so one that asks for its port by number, with SO_REUSEADDR as torch's, gets it.
+    """
+    reservation = socket.socket()
+    reservation.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    reservation.bind(("127.0.0.1", 0))
+    return reservation
+
+
+def _variables(start: Start, address: str, port: int) -> dict[str, str]:
     """Those that torchrun sets, and one that keeps the names of this trial's Groups to itself."""
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
     run_id = os.urandom(8).hex()
     return {
         **dict.fromkeys(("WORLD_SIZE", "LOCAL_WORLD_SIZE", "ROLE_WORLD_SIZE"), str(start.ranks)),
         "GROUP_RANK": "0",
         "GROUP_WORLD_SIZE": "1",
         "ROLE_NAME": "default",
-        "MASTER_ADDR": "127.0.0.1",
+        "MASTER_ADDR": address,
         "MASTER_PORT": str(port),
         "GLOO_SOCKET_IFNAME": os.environ.get("GLOO_SOCKET_IFNAME", "lo"),
         "TORCHELASTIC_RUN_ID": run_id,
