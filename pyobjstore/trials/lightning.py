@@ -8,21 +8,45 @@ import os
 from typing import Any
 
 from pyobjstore.trials._files import Files, temporary_folder, temporary_scope
-from pyobjstore.trials._session import StopTrial, current, folder_to_resume_from, report_and_ask
+from pyobjstore.trials._session import StopTrial, active, current, folder_to_resume_from, report_and_ask
 
 __all__ = ["ReportCallback"]
 
 _CHECKPOINT_NAME = "checkpoint.ckpt"
 
 # Lightning is published under two names, and a Trainer of one refuses the callbacks of the other.
-_NAMES = {"lightning": "lightning.pytorch.callbacks", "pytorch_lightning": "pytorch_lightning.callbacks"}
+_NAMES = {"lightning": "lightning.pytorch", "pytorch_lightning": "pytorch_lightning"}
 _MODULES = [importlib.import_module(name) for top, name in _NAMES.items() if importlib.util.find_spec(top)]
 if not _MODULES:
     raise ImportError("pyobjstore.trials.lightning needs Lightning: pip install lightning")
 _Callback: Any = type("_Callback", tuple(module.Callback for module in _MODULES), {"__module__": __name__})
 _Checkpoint: Any = type(
-    "_Checkpoint", tuple(module.Checkpoint for module in _MODULES), {"__module__": __name__}
+    "_Checkpoint", tuple(module.callbacks.Checkpoint for module in _MODULES), {"__module__": __name__}
 )
+
+
+def _claim_versions(logger_class: Any) -> None:
+    """A logger takes the number after the last folder's, and makes its own folder later. So trials that start
+    together would log into one. No callback is called before that, so this changes the class."""
+    next_unused = logger_class._get_next_version
+
+    def claim(logger: Any) -> int:
+        version: int = next_unused(logger)
+        if (session := active()) is None or session.rank or "://" in logger.root_dir:
+            return version
+        while True:
+            try:
+                os.makedirs(os.path.expanduser(os.path.join(logger.root_dir, f"version_{version}")))
+                return version
+            except FileExistsError:
+                version += 1
+
+    logger_class._get_next_version = claim
+
+
+for _module in _MODULES:
+    _claim_versions(_module.loggers.TensorBoardLogger)
+    _claim_versions(_module.loggers.CSVLogger)
 
 
 class ReportCallback(_Callback):  # type: ignore[misc]

@@ -75,6 +75,28 @@ def test_lightning_reports_fresh_metrics_stops_and_resumes(run_here, tmp_path):
     assert [path.parent.name for path in tmp_path.glob("checkpoints/**/*.ckpt")] == ["trial-1"]
 
 
+def test_lightnings_loggers_never_give_two_trials_one_folder(run_here, tmp_path):
+    pytest.importorskip("lightning")
+
+    def choose_folders(config):
+        """As trials that start together do: each chooses before the other has written."""
+        import lightning.pytorch.loggers
+        import pytorch_lightning.loggers
+
+        import pyobjstore.trials.lightning  # noqa: F401
+
+        loggers = [
+            kind(tmp_path, name="logs")
+            for module in (lightning.pytorch.loggers, pytorch_lightning.loggers)
+            for kind in (module.TensorBoardLogger, module.CSVLogger)
+        ]
+        named = lightning.pytorch.loggers.CSVLogger(tmp_path, name="named", version=7)
+        return {"versions": [logger.version for logger in (*loggers, named)]}
+
+    results = run_here(choose_folders, [{}, {}], max_concurrent=1, raise_on_failure=True)
+    assert [trial.metrics["versions"] for trial in results] == [[0, 1, 2, 3, 7], [4, 5, 6, 7, 7]]
+
+
 def test_transformers_reports_stops_and_resumes_and_leaves_only_the_folders_that_were_asked_for(
     run_here, tmp_path, monkeypatch
 ):
