@@ -23,7 +23,7 @@ from pyobjstore.trials._folder import layout
 from pyobjstore.trials._messages import Answer, Question
 from pyobjstore.trials._searches import Proposal, Search, count_proposed
 from pyobjstore.trials._trial import FINISHED, Trial, with_metric
-from pyobjstore.trials._values import ATOMS, Goal, cost, number_at, plain
+from pyobjstore.trials._values import ATOMS, Goal, check_choices, cost, number_at, plain
 
 _LINK = "pyobjstore_trial"  # a user attribute of Optuna's trial: "experiment id/trial number"
 _HOPELESS_TRIALS = 20  # a search with no end gives up if its first so many all fail
@@ -195,12 +195,13 @@ class _StudyDriver(Search):
         """What a study that was in memory needs to have this trial again."""
         values, params, as_json, pickled = asked.params, {}, {}, {}
         for name, distribution in asked.distributions.items():
-            params[name] = distribution.to_internal_repr(values[name])
             if all(type(choice) in ATOMS for choice in getattr(distribution, "choices", ())):
                 as_json[name] = self._optuna.distributions.distribution_to_json(distribution)
             else:  # JSON would turn a tuple into a list, which Optuna takes for another choice
+                check_choices(name, distribution.choices)
                 with contextlib.suppress(SerializationError):
                     pickled[name] = base64.b64encode(pyobjstore.serialize(distribution).tobytes()).decode()
+            params[name] = distribution.to_internal_repr(values[name])
         # Samplers keep their own notes there, such as which point of a grid this is.
         notes = self._study._storage.get_trial_system_attrs(asked._trial_id)
         state = {"distributions": as_json, "params": plain(params), "system_attrs": plain(notes)}

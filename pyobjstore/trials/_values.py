@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 import dataclasses
 import datetime
 import decimal
 import math
 import numbers
 import os
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 from pyobjstore._system.text import printable, shorten
+from pyobjstore.errors import InvalidArgumentError
 
 ATOMS = frozenset({type(None), bool, int, float, str})
 _BRIEF_ITEMS = 256
@@ -86,6 +88,16 @@ def _unused(name: str, taken: Mapping[str, Any]) -> str:
     while name in taken:
         name += "'"
     return name
+
+
+def check_choices(name: str, choices: Iterable[Any]) -> None:
+    """Optuna finds a parameter's value among its choices by ==, and it is given copies of both."""
+    for choice in choices:
+        if not isinstance(choice, numbers.Number) and choice not in [copy.deepcopy(choice)]:  # NaN is found
+            raise InvalidArgumentError(
+                f"{show(repr(choice))} among the choices of {name!r} is not equal to a copy of itself, so "
+                "Optuna cannot recognise it. Choose among names, and look the object up by its name."
+            )
 
 
 def flatten(values: Mapping[str, Any]) -> dict[str, Any]:

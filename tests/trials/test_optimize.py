@@ -9,7 +9,7 @@ import pytest
 import pyobjstore
 from pyobjstore import trials
 from tests.support import run_script, start_script
-from tests.trials.helpers import statuses
+from tests.trials.helpers import echo, statuses
 
 pytestmark = pytest.mark.integration
 optuna = pytest.importorskip("optuna")
@@ -175,6 +175,25 @@ def test_choices_that_are_no_json_survive_a_kill_and_so_do_intermediate_values(d
     with start_script(script, directory) as process:
         assert process.wait(60) == -signal.SIGKILL
     assert run_script(script, directory) == "[[1], [1], [1, 2], [1]]\n"
+
+
+@pytest.mark.filterwarnings("ignore:Choices for a categorical")
+def test_a_choice_that_equals_no_copy_of_itself_is_refused_by_name(tmp_path):
+    def search(name, choices):
+        def objective(trial):
+            trial.suggest_categorical("scaler", choices=choices)
+            return 0
+
+        return trials.optimize(optuna.create_study(), objective, 2, directory=tmp_path / name)
+
+    cause = "among the choices of 'scaler' is not equal to a copy of itself"
+    assert [cause in trial.error for trial in search("object", [None, (1, object())])] == [True, True]
+    assert statuses(search("fine", [np.float64("nan"), np.float32, len])) == ["done", "done"]
+
+    space = {"scaler": optuna.distributions.CategoricalDistribution([object()])}
+    configs = trials.OptunaSearch(optuna.create_study(), space, 1)
+    with pytest.raises(pyobjstore.InvalidArgumentError, match=cause):
+        trials.run(echo, configs, metric="loss", mode="min", directory=tmp_path / "space")
 
 
 def test_a_trial_that_only_the_study_knows_as_finished_gets_its_config_back(directory):

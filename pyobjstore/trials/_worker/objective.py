@@ -16,6 +16,7 @@ import pyobjstore
 from pyobjstore import InvalidArgumentError
 from pyobjstore.trials._messages import Question
 from pyobjstore.trials._session import Session, active, report
+from pyobjstore.trials._values import check_choices
 
 
 def run_objective(objective: Any, names: list[str], config: Any, /, **params: Any) -> dict[str, float] | None:
@@ -82,6 +83,10 @@ class _Trial(_Remote):
 
     def __deepcopy__(self, _: Any) -> _Trial:
         return self  # scikit-learn and transformers copy the callbacks that hold it
+
+    def suggest_categorical(self, name: str, choices: Sequence[Any]) -> Any:
+        check_choices(name, choices)
+        return self._call("suggest_categorical", name, choices)
 
     def report(self, value: float, step: int) -> None:
         if not self._session.rank:
