@@ -93,7 +93,10 @@ def _unused(name: str, taken: Mapping[str, Any]) -> str:
 def check_choices(name: str, choices: Iterable[Any]) -> None:
     """Optuna finds a parameter's value among its choices by ==, and it is given copies of both."""
     for choice in choices:
-        if not isinstance(choice, numbers.Number) and choice not in [copy.deepcopy(choice)]:  # NaN is found
+        if type(choice) in ATOMS or isinstance(choice, numbers.Number):  # Optuna recognises even NaN
+            continue
+        copied = copy.deepcopy(choice)
+        if not (copied is choice or copied == choice):
             raise InvalidArgumentError(
                 f"{show(repr(choice))} among the choices of {name!r} is not equal to a copy of itself, so "
                 "Optuna cannot recognise it. Choose among names, and look the object up by its name."
