@@ -81,6 +81,26 @@ def test_a_scripts_library_and_its_functions_reach_tasks_with_one_compile(compil
     assert (run_script(script), compiler.runs) == ("[42, 42, 42, 42] 42\n", 1)
 
 
+@pytest.mark.integration
+def test_an_op_from_a_notebook_cell_reaches_tasks_and_trials_with_one_compile(compiler, cache, tmp_path):
+    pytest.importorskip("IPython")
+    cells = [
+        "import pyobjstore\nfrom pyobjstore import ops, trials",
+        f"lib = ops.load_inline({SOURCE!r}, {ANSWER!r}, cache_dir={str(cache)!r})",
+        "task = pyobjstore.Executor(1).submit(lambda: lib.answer()).result()",
+        "(trial,) = trials.run(lambda config: {'answer': lib.answer()}, [{}])",
+        "print(task, trial.metrics)",
+    ]
+    script = f"""
+        from IPython.core.interactiveshell import InteractiveShell
+
+        for cell in {cells!r}:
+            InteractiveShell.instance().run_cell(cell).raise_error()
+    """
+    output = run_script(script, env={"IPYTHONDIR": tmp_path}, cwd=tmp_path)
+    assert (output.splitlines()[-1], compiler.runs) == ("42 {'answer': 42}", 1)
+
+
 def test_a_pickle_keeps_its_code_when_the_source_is_edited(source, compiler):
     library = ops.load(source, ANSWER)
     source.with_suffix(".h").write_text("#define ANSWER 13\n")
